@@ -1,0 +1,44 @@
+"""Reinforcement learning that feels like Keras."""
+
+import keras as _keras
+
+from kerasrl import callbacks, networks, ops
+from kerasrl._schedules import BySteps
+from kerasrl.agents.a2c import A2C
+from kerasrl.agents.agent import Agent
+from kerasrl.agents.ddpg import DDPG
+from kerasrl.agents.dqn import DQN
+from kerasrl.agents.noise import GaussianNoise, OrnsteinUhlenbeckNoise
+from kerasrl.agents.off_policy import OffPolicyAgent
+from kerasrl.agents.on_policy import OnPolicyAgent
+from kerasrl.agents.ppo import PPO
+from kerasrl.agents.sac import SAC
+from kerasrl.agents.td3 import TD3
+from kerasrl.memory.prioritized import PrioritizedReplayBuffer
+from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.saving.checkpoint import load_agent
+
+# Registered here, because `memory` does not import Keras.
+for _class in (ReplayBuffer, PrioritizedReplayBuffer):
+    _keras.saving.register_keras_serializable("kerasrl")(_class)
+
+__all__ = [
+    "A2C",
+    "DDPG",
+    "DQN",
+    "PPO",
+    "SAC",
+    "TD3",
+    "Agent",
+    "BySteps",
+    "GaussianNoise",
+    "OffPolicyAgent",
+    "OnPolicyAgent",
+    "OrnsteinUhlenbeckNoise",
+    "PrioritizedReplayBuffer",
+    "ReplayBuffer",
+    "callbacks",
+    "load_agent",
+    "networks",
+    "ops",
+]

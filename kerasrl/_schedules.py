@@ -1,0 +1,59 @@
+"""Values that follow the agent's lifetime count of environment steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras.optimizers.schedules import LearningRateSchedule, PolynomialDecay
+
+from kerasrl import _checks
+
+Schedule = float | LearningRateSchedule
+
+
+@keras.saving.register_keras_serializable("kerasrl")
+class BySteps(LearningRateSchedule):
+    """Makes a learning-rate schedule count environment steps. By itself it counts updates.
+
+    Example:
+
+    ```python
+    decay = keras.optimizers.schedules.PolynomialDecay(1e-3, 1_000_000, 0.0)
+    agent.compile(keras.optimizers.Adam(kerasrl.BySteps(decay)))
+    ```
+    """
+
+    def __init__(self, schedule: LearningRateSchedule) -> None:
+        self.schedule = _checks.instance_of(LearningRateSchedule, "PolynomialDecay(...)")("schedule", schedule)
+        self._clock: Callable[[], Any] | None = None
+
+    def __call__(self, step: Any) -> Any:
+        return self.schedule(step if self._clock is None else self._clock())
+
+    def _following(self, clock: Callable[[], Any]) -> "BySteps":
+        # A copy, so that one schedule can serve several agents.
+        bound = BySteps(self.schedule)
+        bound._clock = clock
+        return bound
+
+    def get_config(self) -> dict[str, Any]:
+        return {"schedule": keras.saving.serialize_keras_object(self.schedule)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "BySteps":
+        return cls(keras.saving.deserialize_keras_object(config["schedule"]))
+
+
+def or_schedule(check: _checks.Check) -> _checks.Check:
+    return lambda name, value: value if isinstance(value, LearningRateSchedule) else check(name, value)
+
+
+def value_at(schedule: Schedule, step: int) -> float:
+    if isinstance(schedule, float):
+        return schedule
+    if type(schedule) is PolynomialDecay and not schedule.cycle:
+        # The default for epsilon. Keras's own call runs a dozen eager ops, which outlasts a short cycle.
+        left = 1 - min(step / schedule.decay_steps, 1)
+        end = schedule.end_learning_rate
+        return float((schedule.initial_learning_rate - end) * left**schedule.power + end)
+    return float(schedule(step))

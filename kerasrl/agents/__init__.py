@@ -1,0 +1,1 @@
+"""`Agent`, its two families, and one file for each algorithm."""

@@ -1,0 +1,170 @@
+"""Deep Q-learning (Mnih et al., 2015), with double Q-learning (van Hasselt et al., arXiv:1509.06461),
+dueling heads (Wang et al., arXiv:1511.06581) and quantiles (Dabney et al., arXiv:1710.10044)."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from keras.optimizers.schedules import PolynomialDecay
+
+from kerasrl import _checks
+from kerasrl.agents.algorithm import Batch, Logs
+from kerasrl.agents.off_policy import OffPolicyAgent
+from kerasrl.agents.settings import Scheduled, Setting
+from kerasrl.networks.outputs import find_range, flat, require_unbounded, require_width
+from kerasrl.ops import EpsilonGreedy, huber_loss, masked_argmax, quantile_loss, select, weighted_mean
+from kerasrl.ops.losses import Tensor
+
+_MAX_COMBINATIONS = 1024
+
+
+@keras.saving.register_keras_serializable("kerasrl")
+class DQN(OffPolicyAgent):
+    """Learns the value of each discrete action, and takes the best one.
+
+    Example:
+
+    ```python
+    agent = kerasrl.DQN(dueling=True, seed=0)
+    agent.compile()
+    agent.fit("CartPole-v1", steps=100_000)
+    ```
+
+    Args:
+        network: From the observation to one value for each action. For MultiDiscrete and MultiBinary
+            actions, one for each combination, in row-major order.
+        epsilon: The probability of a random action. A number or a schedule. By default it falls from 1
+            to 0.05 over 20,000 steps.
+        double: Lets the online network choose the action that the target network values, which curbs
+            overestimation.
+        dueling: Splits the default head into a state's value and each action's advantage.
+        quantiles: Learns this many quantiles of each return, in place of its mean.
+        **kwargs: See `OffPolicyAgent`.
+    """
+
+    _DEFAULT_HIDDEN_UNITS = (128, 128)
+
+    epsilon = Scheduled(_checks.fraction)
+    double = Setting(_checks.flag)
+    dueling = Setting(_checks.flag, fixed=True)
+    quantiles = Setting(_checks.optional(_checks.integer(2)), fixed=True)
+
+    def __init__(
+        self,
+        *,
+        network: keras.Model | None = None,
+        epsilon: Any = None,
+        double: bool = True,
+        dueling: bool = False,
+        quantiles: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        defaults = {"rollout_steps": 64, "batch_size": 64, "updates_per_step": 0.25, "n_step": 3}
+        super().__init__(**{**defaults, "target_update_period": 100, "target_update_rate": 1.0, **kwargs})
+        self._take_networks(network=network)
+        self.epsilon = PolynomialDecay(1.0, 20_000, 0.05) if epsilon is None else epsilon
+        self.double, self.dueling, self.quantiles = double, dueling, quantiles
+        if network is not None:
+            shaping = {"encoder": self.encoder, "hidden_units": self.hidden_units}
+            self._refuse_beside("`network`", dueling=dueling, quantiles=quantiles, **shaping)
+
+    def build_networks(self) -> None:
+        count = math.prod(self._interface.actions.sizes)
+        if self.network is None:
+            self.network = self._default_network(count)
+        else:
+            require_width("network", self._probe("network", self.network), count, "a value for each action")
+            example = self._example()
+            found = find_range(lambda: flat(self.call_network(self.network, example)), self.network.weights)
+            require_unbounded("network", found, "action values")
+        self.target_network = self.add_target(self.network)
+
+    def default_optimizers(self) -> dict[str, tuple[keras.Optimizer, Any]]:
+        return {"optimizer": (keras.optimizers.Adam(1e-3, global_clipnorm=10.0), self.network.trainable_variables)}
+
+    def policy(self, observation: Any, action_mask: Tensor | None = None) -> EpsilonGreedy:
+        return self._greedy(self._returns(self.network, observation), action_mask)
+
+    def state_value(self, observation: Any, action_mask: Tensor | None = None) -> Tensor:
+        policy = self._greedy(self._returns(self.network, observation), action_mask)
+        return select(policy.values, masked_argmax(policy.values, policy.legal))
+
+    def train_step(self, data: Batch) -> Logs:
+        target = self._td_target(data)
+        loss, logs = self.minimize(
+            self.optimizer, self.network.trainable_variables, lambda: self._loss(data, target), has_aux=True
+        )
+        self.update_targets()
+        return {"loss": loss, **logs}
+
+    def _td_target(self, data: Batch) -> Tensor:
+        returns = self._returns(self.target_network, data["next_observation"])
+        chooser = self._returns(self.network, data["next_observation"]) if self.double else returns
+        policy = self._greedy(chooser, data.get("next_action_mask"))
+        reward, discount = data["reward"], data["discount"]
+        if policy.legal is not None:
+            # A truncated episode may end with no legal action, and then nothing more is to be had.
+            discount = ops.where(ops.any(policy.legal, axis=-1), discount, 0.0)
+        if self.quantiles:
+            reward, discount = reward[:, None], discount[:, None]
+        return reward + discount * select(returns, masked_argmax(policy.values, policy.legal))
+
+    def _loss(self, data: Batch, target: Tensor) -> tuple[Tensor, Logs]:
+        returns = self._returns(self.network, data["observation"], training=True)
+        taken = select(returns, self._combination(data["action"]))
+        if self.quantiles:
+            losses = quantile_loss(targets=target, quantiles=taken)
+            target, taken = ops.mean(target, axis=-1), ops.mean(taken, axis=-1)
+            self._update_metrics(target, taken, data["weight"])
+            loss = weighted_mean(losses, data["weight"])
+        else:
+            loss = self.value_loss(target, taken, data["weight"], huber_loss)
+        return loss, {"q_value": ops.mean(taken), "priority": ops.abs(target - taken)}
+
+    def _returns(self, network: keras.Model, observation: Any, training: bool = False) -> Tensor:
+        """`[batch, actions]`, or with quantiles `[batch, actions, quantiles]`."""
+        output = self.call_network(network, observation, training=training)
+        return output if self.quantiles else flat(output)
+
+    def _greedy(self, returns: Tensor, mask: Tensor | None) -> EpsilonGreedy:
+        actions = self._interface.actions
+        values = ops.mean(returns, axis=-1) if self.quantiles else returns
+        return EpsilonGreedy(values, self.epsilon, mask, None if actions.single else actions.sizes)
+
+    def _combination(self, action: Tensor) -> Tensor:
+        actions = self._interface.actions
+        strides = np.cumprod((1, *actions.sizes[:0:-1]))[::-1].astype(np.int32)
+        return action if actions.single else ops.sum(action * strides, axis=-1)
+
+    def _default_network(self, count: int) -> keras.Model:
+        factory = self._runtime.factory
+        observation = factory.observation()
+        hidden = factory.hidden(factory.features(observation))
+
+        def head(rows: int) -> Any:
+            output = factory.head(rows * (self.quantiles or 1))(hidden)
+            return ops.reshape(output, (-1, rows, self.quantiles)) if self.quantiles else output
+
+        returns = head(count)
+        if self.dueling:
+            returns = head(1) + returns - ops.mean(returns, axis=1, keepdims=True)
+        return keras.Model(observation, returns, name="network")
+
+    def _build_optimizers(self) -> None:
+        if self.quantiles and self._runtime.loss is not None:
+            raise ValueError("With `quantiles`, DQN needs its own quantile loss. Leave `loss` out of `compile`.")
+        super()._build_optimizers()
+
+    def _check_actions(self, actions: Any) -> None:
+        if not actions.discrete:
+            raise ValueError(f"DQN needs discrete actions. Received: {actions.space}. Use SAC, TD3 or PPO.")
+        if not actions.single and math.prod(actions.sizes) > _MAX_COMBINATIONS:
+            raise ValueError(
+                f"DQN values every combination of choices, up to {_MAX_COMBINATIONS:,}, and {actions.space} has "
+                f"{math.prod(actions.sizes):,}. Use PPO or A2C, which make each choice separately."
+            )
+
+    def _status(self) -> dict[str, float]:
+        return {"epsilon": self.epsilon, **super()._status()}

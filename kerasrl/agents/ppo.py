@@ -1,0 +1,81 @@
+"""Proximal policy optimisation (Schulman et al., 2017, arXiv:1707.06347)."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasrl import _checks
+from kerasrl.agents.algorithm import Batch, Logs
+from kerasrl.agents.on_policy import OnPolicyAgent
+from kerasrl.agents.settings import Scheduled, Setting
+from kerasrl.ops import clipped_surrogate_loss, standardize, weighted_mean
+
+
+@keras.saving.register_keras_serializable("kerasrl")
+class PPO(OnPolicyAgent):
+    """Several passes of minibatches over each rollout, with the policy kept near the one that acted.
+
+    The first agent to try: it takes every kind of action, and is the least sensitive to its settings.
+
+    Example:
+
+    ```python
+    agent = kerasrl.PPO(seed=0)
+    agent.compile()
+    agent.fit("CartPole-v1", steps=100_000)
+    ```
+
+    Args:
+        batch_size: The most steps in a minibatch. A rollout is split evenly.
+        update_epochs: Passes over each rollout. More gets more from each step, and takes longer.
+        clip_range: How far an action's probability ratio may move from 1. A number or a schedule.
+        target_kl: Ends a rollout's updates once the policy has moved by 1.5 times this KL divergence.
+        **kwargs: See `OnPolicyAgent`.
+    """
+
+    batch_size = Setting(_checks.count)
+    update_epochs = Setting(_checks.count)
+    clip_range = Scheduled(_checks.positive)
+    target_kl = Setting(_checks.optional(_checks.positive))
+
+    def __init__(
+        self,
+        *,
+        batch_size: int = 256,
+        update_epochs: int = 10,
+        clip_range: Any = 0.2,
+        target_kl: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"rollout_steps": 2048, **kwargs})
+        self.batch_size, self.update_epochs = batch_size, update_epochs
+        self.clip_range, self.target_kl = clip_range, target_kl
+
+    def train_step(self, data: Batch) -> Logs:
+        loss, logs = self.minimize(self.optimizer, self.policy_variables, lambda: self._losses_of(data), has_aux=True)
+        return {"loss": loss, **logs}
+
+    def _losses_of(self, data: Batch) -> tuple[Any, Logs]:
+        """The total loss, and its parts."""
+        weight = data["weight"]
+        policy, value = self.policy_and_value(data)
+        log_ratio = ops.where(weight > 0, policy.log_prob(data["action"]) - data["log_prob"], 0.0)
+        ratio = ops.exp(log_ratio)
+        advantage = standardize(data["advantage"], weight)
+        surrogate = clipped_surrogate_loss(ratios=ratio, advantages=advantage, clip_range=self.clip_range)
+        logs = {
+            "actor_loss": weighted_mean(surrogate, weight),
+            "critic_loss": self.value_loss(data["return"], value, weight),
+            "entropy": weighted_mean(policy.entropy(), weight),
+            "approx_kl": weighted_mean(ratio - 1 - log_ratio, weight),
+            "clip_fraction": weighted_mean(ops.cast(ops.abs(ratio - 1) > self.clip_range, "float32"), weight),
+        }
+        loss = logs["actor_loss"] + self.critic_weight * logs["critic_loss"] - self.entropy_weight * logs["entropy"]
+        return loss, logs
+
+    def _minibatches(self, rows: int, steps_per_row: int) -> tuple[int, int]:
+        return self.update_epochs, -(-rows // max(self.batch_size // steps_per_row, 1))
+
+    def _keeps_updating(self, logs: Logs) -> Any:
+        return True if self.target_kl is None else logs["approx_kl"] <= 1.5 * self.target_kl

@@ -1,0 +1,118 @@
+"""The TensorFlow backend."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasrl.backend import private
+from kerasrl.backend.numpy_program import NumpyProgram, Untranslatable
+
+SCALES_LOSS = True
+Arrays = list[np.ndarray]
+
+
+def has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+
+
+def gradients(fn: Callable[[], Any], variables: Sequence[Any], state: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """For `loss, aux = fn()`: `aux`, and the gradients of `loss`."""
+    watched = [variable.value for variable in variables]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(watched)
+        loss, aux = fn()
+    return aux, tape.gradient(loss, watched)
+
+
+def loop(goes_on: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any, state: Sequence[Any]) -> Any:
+    return tf.while_loop(goes_on, lambda value: [body(value)], [carry], parallel_iterations=1)[0]
+
+
+def when(condition: Any, fn: Callable[[], Any], otherwise: Callable[[], Any], state: Sequence[Any]) -> Any:
+    return tf.cond(tf.convert_to_tensor(condition), fn, otherwise)
+
+
+class Function:
+    """Compiles `fn`, which maps a nest of tensors to a list of tensors and may change variables.
+
+    It is called with arrays and returns arrays. With `jit="auto"` it uses XLA unless that fails.
+    """
+
+    def __init__(self, fn: Callable[[Any], Any], state: Sequence[Any], jit: bool | str, eager: bool) -> None:
+        self._fn, self._jit, self._eager = fn, jit, eager
+        self._traces: dict[Any, Any] = {}
+        self._proven = jit != "auto"
+
+    def trace(self, inputs: Any) -> None:
+        self._traced(inputs, keras.tree.flatten(inputs))
+
+    def __call__(self, inputs: Any) -> Arrays:
+        if self._eager:
+            return [np.asarray(tensor) for tensor in self._fn(keras.tree.map_structure(tf.constant, inputs))]
+        arrays = keras.tree.flatten(inputs)
+        call = self._traced(inputs, arrays)
+        try:
+            outputs = call(arrays)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+            # XLA refuses a graph before it runs any of it, so no variable has changed.
+            if self._proven:
+                raise
+            warnings.warn("XLA cannot compile this agent. It runs as with `jit_compile=False`.", stacklevel=2)
+            self._jit, self._proven, self._traces = False, True, {}
+            return self(inputs)
+        self._proven = True
+        return [tensor.numpy() for tensor in outputs]
+
+    def _traced(self, inputs: Any, arrays: Arrays) -> Any:
+        key = tuple([(array.shape, array.dtype) for array in arrays])
+        if key not in self._traces:
+            structure = keras.tree.map_structure(lambda _: 0, inputs)
+            fn = self._fn
+            specs = [tf.TensorSpec(array.shape, array.dtype) for array in arrays]
+            concrete = _trace(lambda *flat: fn(keras.tree.pack_sequence_as(structure, flat)), specs, self._jit)
+            self._traces[key] = private.direct_call(concrete)
+        return self._traces[key]
+
+
+class Inference:
+    """Compiles `fn(scalars, *batches)`, which changes no variable, once for batches of every size.
+
+    A small network runs as a `NumpyProgram`, since calling TensorFlow would take ten times as long.
+    """
+
+    def __init__(self, fn: Callable[..., Any], example: Arrays, state: Sequence[Any], eager: bool) -> None:
+        self._fn, self._eager = fn, eager
+        self.program: NumpyProgram | None = None
+        if eager:
+            return
+        scalars, *batches = example
+        specs = [tf.TensorSpec(scalars.shape, scalars.dtype)]
+        specs += [tf.TensorSpec((None, *batch.shape[1:]), batch.dtype) for batch in batches]
+        concrete = _trace(fn, specs, jit=False)
+        self._call = private.direct_call(concrete)
+        try:
+            self.program = NumpyProgram(concrete)
+        except Untranslatable:
+            return
+        handles = self.program.handles
+        read = _trace(lambda: [tf.raw_ops.ReadVariableOp(resource=h, dtype=t) for h, t in handles], [], jit=True)
+        self._read = private.direct_call(read) if handles else lambda _: []
+
+    def bind(self, scalars: np.ndarray) -> Callable[..., Arrays]:
+        """A function of the batches alone, good until a variable changes."""
+        if self._eager:
+            return lambda *batches: [np.asarray(t) for t in self._fn(*map(tf.constant, (scalars, *batches)))]
+        if self.program is not None:
+            return self.program.bind(scalars, [np.asarray(memoryview(tensor)) for tensor in self._read(())])
+        return lambda *batches: [tensor.numpy() for tensor in self._call((scalars, *batches))]
+
+
+def _trace(fn: Callable[..., Any], specs: Sequence[tf.TensorSpec], jit: bool | str) -> Any:
+    def flat(*tensors: Any) -> list[Any]:
+        return [tf.convert_to_tensor(output) for output in fn(*tensors)]
+
+    return tf.function(flat, jit_compile=bool(jit), autograph=False).get_concrete_function(*specs)

@@ -1,0 +1,40 @@
+"""Every private name of Keras and TensorFlow that kerasrl uses. `test_private.py` pins each one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+# The files in a `BackupAndRestore` folder.
+BACKUP_WEIGHTS = "latest.weights.h5"
+BACKUP_EPOCH = "training_metadata.json"
+
+
+def learning_rate_source(optimizer: Any) -> Any:
+    """An optimizer's schedule, where `learning_rate` gives only its present value."""
+    return optimizer._learning_rate
+
+
+def metric_direction(metric: Any) -> str:
+    return "max" if getattr(metric, "_direction", None) == "up" else "min"
+
+
+def replace_jax_value(variable: Any, value: Any) -> None:
+    """`variable.assign` without its checks, which for a small agent outlast the update itself."""
+    variable._value = value
+
+
+def direct_call(concrete: Any) -> Callable[[Sequence[np.ndarray]], list[Any]]:
+    """Runs a concrete `tf.function` on arrays of its exact dtypes, in a fifth of the public call's time."""
+    from tensorflow.python.eager import context, execute
+    from tensorflow.python.framework.ops import EagerTensor
+
+    eager = context.context()
+    name, captured, outputs = concrete.name, concrete.captured_inputs, len(concrete.outputs)
+
+    # The default argument keeps the function alive, and so registered.
+    def call(arrays: Sequence[np.ndarray], _function: Any = concrete) -> list[Any]:
+        tensors = [EagerTensor(array, "") for array in arrays]
+        return execute.quick_execute(name, outputs, tensors + captured, None, eager)
+
+    return call

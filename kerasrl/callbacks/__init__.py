@@ -1,0 +1,5 @@
+"""The callbacks that Keras lacks."""
+
+from kerasrl.callbacks.stop_at import StopAt
+
+__all__ = ["StopAt"]

@@ -1,0 +1,1 @@
+"""Any environment in, clean transitions out. Needs NumPy and Gymnasium only."""

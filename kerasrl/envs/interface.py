@@ -1,0 +1,93 @@
+"""What passes between an environment and an agent.
+
+A *frame* is a list of arrays that share their leading axes: the observation's leaves, then the action
+mask where there is one.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from kerasrl.envs.actions import describe_actions
+from kerasrl.envs.observations import BadValue, Observations
+
+Frame = list[np.ndarray]
+
+
+class Interface:
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        self.observations = Observations(observation_space)
+        self.actions = describe_actions(action_space)
+        self.leaves = self.observations.leaves
+        paths = [leaf.path for leaf in self.leaves]
+        # Where a Dict observation carries its own mask.
+        self.mask_leaf = paths.index(("action_mask",)) if ("action_mask",) in paths else None
+
+    def zeros(self, batch: tuple[int, ...], masked: bool) -> Frame:
+        frame = [np.zeros(batch + leaf.shape, leaf.dtype) for leaf in self.leaves]
+        return [*frame, np.ones((*batch, self.actions.width), bool)] if masked else frame
+
+    def split(self, frame: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+        """The observation's leaves, and the mask or None."""
+        count = len(self.leaves)
+        return (frame, None) if len(frame) == count else (frame[:count], frame[count])
+
+    def frame(self, observation: Any, mask: Any = None, rows: int | None = None) -> Frame:
+        """A frame from a batch of `rows` observations, or one row from a single observation."""
+        batch = () if rows is None else (rows,)
+        values = self.observations.flatten(observation)
+        frame = [leaf.convert(value, batch) for leaf, value in zip(self.leaves, values)]
+        if mask is not None:
+            frame.append(self.actions.convert_mask(mask, batch))
+        return frame if batch else [array[None] for array in frame]
+
+    def check(self, frame: Frame, live: np.ndarray | bool = True) -> None:
+        """Refuses bad values. An empty mask is bad only in `live` rows, where an action is due."""
+        for leaf, array in zip(self.leaves, frame):
+            leaf.check(array)
+        if len(frame) > len(self.leaves) and live is not False:
+            self.actions.check_mask(frame[-1], None if live is True else live)
+
+    def to_env(self, action: np.ndarray) -> np.ndarray:
+        return self.actions.decode(action).astype(self.actions.space.dtype)
+
+    def require_match(self, other: "Interface", source: str) -> None:
+        if not self.observations.matches(other.observations):
+            kind, ours, theirs = "observation", self.observations.space, other.observations.space
+        elif self.actions.space != other.actions.space:
+            kind, ours, theirs = "action", self.actions.space, other.actions.space
+        else:
+            return
+        raise ValueError(
+            f"This agent was built for the {kind} space {ours}, but {source} has {theirs}. "
+            "Make a new agent, or wrap the environment to match."
+        )
+
+
+def as_rewards(values: Any, rows: int) -> np.ndarray:
+    """One finite float a row, from numbers or one-element arrays."""
+    try:
+        rewards = np.array(values, np.float64)
+    except (TypeError, ValueError):
+        rewards = None
+    if rewards is None or rewards.size != rows:
+        if np.isscalar(values) or len(values) != rows:
+            raise BadValue(f"the rewards {values!r:.100}", f"Expected {rows} numbers.")
+        rewards = np.array([_as_reward(value, row) for row, value in enumerate(values)])
+    rewards = rewards.ravel()
+    # Memory holds rewards as float32, so larger ones count as infinite.
+    if np.count_nonzero(finite := np.abs(rewards) < 3e38) != rows:
+        row = int(finite.argmin())
+        value = np.ravel(values[row])[0]
+        what = f"{'NaN' if value != value else value} as its reward"
+        raise BadValue(what, "Expected one finite number.", row)
+    return rewards
+
+
+def _as_reward(value: Any, row: int) -> float:
+    try:
+        return float(np.asarray(value, np.float64).item())
+    except (TypeError, ValueError) as error:
+        raise BadValue(f"the reward {value!r:.100}", "Expected one number.", row) from error

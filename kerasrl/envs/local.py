@@ -1,0 +1,157 @@
+"""Single environments, in the old or the new API, stepped one after another in this process."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from kerasrl.envs.interface import Frame, Interface, as_rewards
+from kerasrl.envs.observations import BadValue
+from kerasrl.envs.pool import End, Pool, Step, missing_mask
+
+
+class LocalPool(Pool):
+    def __init__(self, envs: list[Any], interface: Interface, max_steps: int | None, owned: bool) -> None:
+        self.envs, self.interface, self.num_envs = envs, interface, len(envs)
+        self.time_limited = bool(max_steps or getattr(getattr(envs[0], "spec", None), "max_episode_steps", 0))
+        self._max_steps, self._owned = max_steps, owned
+        self._mask_methods = [_mask_method(env) for env in envs]
+        self._plain_ints = isinstance(interface.actions.space, spaces.Discrete)
+        self._later_seeds: Iterator[int] | None = None
+
+    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
+        self._later_seeds = None if later_seeds is None else iter(later_seeds)
+        self._lengths = [0] * self.num_envs
+        for row in range(self.num_envs):
+            observation, info = self._reset(row, seed + row)
+            if row == 0:
+                self._source = self._mask_source("action_mask" in info, self._mask_methods[0] is not None)
+                self._frame = self.interface.zeros((self.num_envs,), self.masked)
+            self._write(row, observation, info)
+        self.interface.check(self._frame)
+        return self._frame
+
+    def step(self, actions: np.ndarray) -> Step:
+        frame, lengths, max_steps = self._frame, self._lengths, self._max_steps
+        # The usual observation, an array that needs no conversion, skips `_write`.
+        first = frame[0]
+        plain = len(frame) == 1 and not self.interface.leaves[0].path
+        shape, dtype = first.shape[1:], first.dtype
+        rewards, infos, ends = [], [], []
+        live = True
+        for row, action in enumerate(actions.tolist() if self._plain_ints else actions):
+            result = self.envs[row].step(action)
+            if type(result) is not tuple or len(result) != 5:
+                result = _from_old_step(result, row)
+            observation, reward, terminated, truncated, info = result
+            if max_steps:
+                lengths[row] += 1
+                truncated = truncated or lengths[row] >= max_steps
+            ended = terminated or truncated
+            if self._unmasked and info and "action_mask" in info:
+                raise missing_mask(row, " from `reset`")
+            if plain and type(observation) is np.ndarray and observation.shape == shape and observation.dtype is dtype:
+                first[row] = observation
+            else:
+                self._write(row, observation, info, final=ended)
+            # An environment may reuse its reward array or its info, and `reset` may change them.
+            rewards.append(reward.copy() if type(reward) is np.ndarray else reward)
+            if ended:
+                info = dict(info or {})
+                ends.append(End(row, bool(terminated), self._final_frame(row), info))
+                live = self._restart(row)
+            infos.append(info)
+        self.interface.check(frame, live)
+        return Step(frame, as_rewards(rewards, self.num_envs), ends, infos.__getitem__)
+
+    def close(self) -> None:
+        for env in self.envs if self._owned else ():
+            if hasattr(env, "close"):
+                env.close()
+
+    def _final_frame(self, row: int) -> Frame:
+        final = [array[row : row + 1].copy() for array in self._frame]
+        try:
+            self.interface.check(final, live=False)
+        except BadValue as error:
+            error.row = row
+            raise
+        return final
+
+    def _restart(self, row: int) -> bool:
+        """Starts the next episode, unless `later_seeds` has run out."""
+        seed = None
+        if self._later_seeds is not None and (seed := next(self._later_seeds, None)) is None:
+            return False
+        self._lengths[row] = 0
+        self._write(row, *self._reset(row, seed))
+        return True
+
+    def _reset(self, row: int, seed: int | None) -> tuple[Any, Mapping[str, Any]]:
+        env = self.envs[row]
+        if seed is None:
+            result = env.reset()
+        elif _takes_seed(env):
+            result = env.reset(seed=seed)
+        else:
+            if callable(getattr(env, "seed", None)):
+                env.seed(seed)
+            result = env.reset()
+        return result if _has_info(result, self.interface.observations.space) else (result, {})
+
+    def _write(self, row: int, observation: Any, info: Mapping[str, Any], final: bool = False) -> None:
+        try:
+            mask = self._mask(row, observation, info, final)
+            for array, value in zip(self._frame, self.interface.frame(observation, mask)):
+                array[row] = value[0]
+        except BadValue as error:
+            error.row = row
+            raise
+
+    def _mask(self, row: int, observation: Any, info: Mapping[str, Any], final: bool) -> Any:
+        if self._source is None:
+            return None
+        if self._source == "observation":
+            return self.interface.observations.flatten(observation)[self.interface.mask_leaf or 0]
+        method = self._mask_methods[row]
+        mask = method() if self._source == "method" and method else (info or {}).get("action_mask")
+        if mask is None and not final:
+            raise missing_mask()
+        return np.ones(self.interface.actions.width, bool) if mask is None else mask
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    if hasattr(env, "has_wrapper_attr"):
+        return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+    return getattr(env, "action_masks", None)
+
+
+def _takes_seed(env: Any) -> bool:
+    parameters = inspect.signature(env.reset).parameters
+    if "seed" in parameters:
+        return True
+    # The old gym's wrappers pass **kwargs on to a `reset` that may take none.
+    forwards = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return forwards and (not hasattr(getattr(env, "env", None), "reset") or _takes_seed(env.env))
+
+
+def _has_info(result: Any, space: spaces.Space) -> bool:
+    """Whether `reset` returned `(observation, info)`, and not an observation that looks like it."""
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        return False
+    if isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(last := space[1], spaces.Dict):
+        return set(result[1]) != set(last.spaces)
+    return True
+
+
+def _from_old_step(result: Any, row: int) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        fix = "Expected (observation, reward, terminated, truncated, info)."
+        raise BadValue(f"{result!r:.100} from `step`", fix, row)
+    if len(result) == 5:
+        return tuple(result)
+    observation, reward, done, info = result
+    truncated = bool(done and info and info.get("TimeLimit.truncated"))
+    return observation, reward, done and not truncated, truncated, info

@@ -1,0 +1,1 @@
+"""What agents remember: segments of experience, and replay. Needs NumPy only."""

@@ -1,0 +1,220 @@
+"""Uniform replay."""
+
+from collections.abc import Callable
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+
+from kerasrl import _checks
+from kerasrl.envs.interface import Frame, Interface
+from kerasrl.memory.frames import FrameStore, Stacking, find_stacking, rows_equal, slot_parts
+from kerasrl.memory.limits import require_memory
+from kerasrl.memory.segment import Transitions
+
+Batch = dict[str, Any]
+
+
+class ReplayBuffer:
+    """Holds an off-policy agent's latest steps, and draws batches from them uniformly.
+
+    Observations are stored raw and once, also the frames of a stack. Memory is taken as the buffer fills.
+
+    Example:
+
+    ```python
+    agent = kerasrl.DQN(replay=kerasrl.ReplayBuffer(1_000_000))
+    ```
+
+    Args:
+        capacity: Steps to hold, over all environments.
+        persist: Whether the agent's files include the steps. Without them a file is small, and a
+            loaded agent collects `warmup_steps` with its policy before it learns again.
+    """
+
+    def __init__(self, capacity: int = 100_000, *, persist: bool = True) -> None:
+        self.capacity: int = _checks.count("capacity", capacity)
+        self.persist: bool = _checks.flag("persist", persist)
+        self._interface: Interface | None = None
+        self._clear()
+
+    def __len__(self) -> int:
+        return min(self._added, self.capacity)
+
+    def sample(self, batch_size: int) -> Batch:
+        """Draws steps with replacement. See `get`."""
+        self._require_steps()
+        return self._gather(self._rng.integers(len(self), size=batch_size))
+
+    def get(self, index: Any) -> Batch:
+        """The steps at `index`, an array of positions below `len(self)`.
+
+        Returns:
+            Raw arrays under the keys that `train_step` gets, with the agent's `gamma` and `n_step`
+            applied, and `index`. Box actions span [-1, 1].
+        """
+        self._require_steps()
+        index = np.asarray(index)
+        if index.ndim != 1 or index.dtype.kind not in "iu" or not ((index >= 0) & (index < len(self))).all():
+            raise ValueError(f"Expected `index` to list whole numbers below {len(self)}. Received: {index}.")
+        return self._gather(index.astype(np.int64))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"capacity": self.capacity, "persist": self.persist}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ReplayBuffer":
+        return cls(**config)
+
+    def _bind(self, interface: Interface, rng: np.random.Generator, horizon: Callable[[], tuple[float, int]]) -> None:
+        """Joins an agent. `horizon` gives its present `gamma` and `n_step`."""
+        if self._interface not in (None, interface):
+            raise ValueError("This replay buffer belongs to another agent. Give each agent its own.")
+        frame = interface.zeros((1,), masked=False)
+        # The best case, since only real steps show whether images are stacked.
+        self._require_memory(frame, [find_stacking(array, array) for array in frame], interface)
+        self._interface, self._rng, self._horizon = interface, rng, horizon
+
+    def _require_steps(self) -> None:
+        if not len(self):
+            raise ValueError("The replay buffer is empty.")
+
+    def _require_memory(self, frame: Frame, stackings: list[Stacking | None], interface: Interface) -> None:
+        step = sum(part[0].nbytes for part in slot_parts(frame, stackings)) + 4 * interface.actions.width + 9
+        what = f"A replay of {self.capacity:,} steps of {step:,} bytes"
+        require_memory(what, self.capacity * step, "Lower its `capacity`, or shrink the observations.")
+        if self.capacity >= 2**30:
+            raise ValueError(f"Expected a `capacity` below {2**30:,}. Received: {self.capacity:,}.")
+
+    def _clear(self) -> None:
+        self._added = 0
+        self._frames: FrameStore = None  # type: ignore[assignment]
+        # For each stream whose episode is open, the serial number of its newest step.
+        self._open: dict[int, int] = {}
+
+    def _allocate(self, example: Frame, stackings: list[Stacking | None]) -> None:
+        assert self._interface is not None
+        self._require_memory(example, stackings, self._interface)
+        self._frames = FrameStore(self.capacity, example, stackings)
+        actions = self._interface.actions
+        self._action = np.zeros((self.capacity, *actions.shape), actions.dtype)
+        self._reward = np.zeros(self.capacity, np.float32)
+        self._terminated = np.zeros(self.capacity, bool)
+
+    def _cut(self) -> None:
+        """Ends every open episode, so that no later step is taken to follow one of theirs."""
+        self._open = {}
+
+    def _add(self, rows: Transitions, consecutive: bool = True) -> None:
+        """Stores steps. Unless they are known to be `consecutive`, only those that chain up are linked."""
+        if self._frames is None and len(rows):
+            self._allocate(rows.frame, [find_stacking(*pair) for pair in zip(rows.frame, rows.next_frame)])
+        if len(rows) > self.capacity:
+            for start in range(0, len(rows), self.capacity):
+                self._add(rows[start : start + self.capacity], consecutive)
+        elif len(rows):
+            serials = np.arange(self._added, self._added + len(rows))
+            slots = serials % self.capacity
+            self._frames.evict(slots[serials >= self.capacity])
+            self._frames.write(slots, rows.frame, rows.next_frame)
+            self._action[slots], self._reward[slots] = rows.action, rows.reward
+            self._terminated[slots] = rows.terminated
+            self._link(rows, slots, consecutive)
+            self._added += len(rows)
+            self._on_add(slots)
+
+    def _link(self, rows: Transitions, slots: np.ndarray, consecutive: bool) -> None:
+        frames = self._frames
+        order = rows.stream.argsort(kind="stable")
+        streams = rows.stream[order]
+        changes = np.ones(len(rows) + 1, bool)
+        changes[1:-1] = streams[1:] != streams[:-1]
+        firsts, lasts = order[changes[:-1]], order[changes[1:]]
+
+        # Steps among these rows that another of them follows.
+        pairs = ~changes[1:-1] & ~rows.ended[order[:-1]]
+        earlier, later = order[:-1][pairs], order[1:][pairs]
+        if not consecutive:
+            chained = _frames_equal([a[earlier] for a in rows.next_frame], [a[later] for a in rows.frame])
+            earlier, later = earlier[chained], later[chained]
+        loose = np.ones(len(rows), bool)
+        loose[earlier] = False
+        frames.link[slots[earlier]] = slots[later]
+        frames.link[slots[loose]] = frames.keep([array[loose] for array in rows.next_frame])
+
+        # Steps stored before, and not just overwritten, that each stream's first row follows.
+        names = rows.stream[firsts].tolist()
+        previous = np.array([self._open.pop(name, -1) for name in names])
+        held = previous >= max(self._added + len(rows) - self.capacity, 0)
+        previous, firsts = previous[held] % self.capacity, firsts[held]
+        if not consecutive:
+            chained = _frames_equal(frames.read(frames.link[previous]), [a[firsts] for a in rows.frame])
+            previous, firsts = previous[chained], firsts[chained]
+        frames.release(frames.link[previous])
+        frames.link[previous] = slots[firsts]
+        for name, row, ended in zip(names, lasts.tolist(), rows.ended[lasts].tolist()):
+            if not ended:
+                self._open[name] = self._added + row
+
+    def _on_add(self, slots: np.ndarray) -> None:
+        pass
+
+    def _gather(self, index: np.ndarray) -> Batch:
+        assert self._interface is not None
+        gamma, n_step = self._horizon()
+        link, last = self._frames.link, index
+        reward, discount = self._reward[index], np.full(len(index), gamma, np.float32)
+        for _ in range(n_step - 1):
+            following = link[last]
+            goes_on = following >= 0
+            last = np.where(goes_on, following, last)
+            reward += goes_on * discount * self._reward[last]
+            discount[goes_on] *= gamma
+        discount[self._terminated[last]] = 0
+        batch = {"index": index, "action": self._action.take(index, axis=0), "reward": reward, "discount": discount}
+        batch["weight"] = np.ones(len(index), np.float32)
+        for prefix, references in (("", index), ("next_", link[last])):
+            leaves, mask = self._interface.split(self._frames.read(references))
+            batch[prefix + "observation"] = self._interface.observations.nest(leaves)
+            if mask is not None:
+                batch[prefix + "action_mask"] = mask
+        return batch
+
+    def _header(self) -> dict[str, Any]:
+        """What a file needs besides `_arrays`."""
+        return {
+            "capacity": self.capacity,
+            "added": self._added,
+            "open": list(self._open.items()),
+            "spare_used": self._frames.spare_used,
+            "stackings": [stacking and astuple(stacking) for stacking in self._frames.stackings],
+        }
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """Views of the filled part of the storage, which saving reads and loading writes."""
+        frames = self._frames
+        arrays = {"action": self._action, "reward": self._reward, "terminated": self._terminated}
+        arrays |= {"link": frames.link, "whole": frames.whole}
+        arrays |= {f"slots_{index}": array for index, array in enumerate(frames.slots)}
+        spare = {f"spare_{index}": array[: frames.spare_used] for index, array in enumerate(frames.spare)}
+        return {name: array[: len(self)] for name, array in arrays.items()} | spare
+
+    def _restore(self, header: dict[str, Any], fill: Callable[[dict[str, np.ndarray]], None]) -> None:
+        """Replaces the contents. `fill` writes a file's arrays into ours."""
+        assert self._interface is not None
+        self._clear()
+        stackings = [stacking and Stacking(*stacking) for stacking in header["stackings"]]
+        self._allocate(self._interface.zeros((1,), len(stackings) > len(self._interface.leaves)), stackings)
+        self._frames.reserve(header["spare_used"])
+        self._frames.spare_used = header["spare_used"]
+        self._added, self._open = header["added"], dict(header["open"])
+        try:
+            fill(self._arrays())
+        except BaseException:
+            self._clear()
+            raise
+        self._frames.find_free_rows(len(self))
+
+
+def _frames_equal(first: Frame, second: Frame) -> np.ndarray:
+    return np.all([rows_equal(a, b) for a, b in zip(first, second)], axis=0)

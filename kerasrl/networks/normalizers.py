@@ -1,0 +1,131 @@
+"""Turning raw observations and rewards into what networks learn from. All of it is float32."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasrl.envs.interface import Frame
+from kerasrl.envs.observations import Leaf, Observations
+from kerasrl.memory.segment import Segment
+
+# How a leaf reaches the networks: one-hot or in [0, 1]; as integers; or as floats that a network rescales.
+Coding = Literal["coded", "integer", "unscaled"]
+
+_CLIP = 10.0
+
+
+class Moments(keras.Layer):
+    """A running mean and standard deviation. They are merged on the host, in float64."""
+
+    def __init__(self, shape: tuple[int, ...], name: str) -> None:
+        super().__init__(name=name, dtype="float32")
+        self.count = self.add_weight(shape=(), initializer="zeros", trainable=False, name="count")
+        self.mean = self.add_weight(shape=shape, initializer="zeros", trainable=False, name="mean")
+        self.stddev = self.add_weight(shape=shape, initializer="zeros", trainable=False, name="stddev")
+        self.built = True
+
+    def update(self, batch: np.ndarray) -> None:
+        count, mean, stddev = (np.asarray(v.numpy(), np.float64) for v in (self.count, self.mean, self.stddev))
+        share = len(batch) / (count + len(batch))
+        shift = batch.mean(axis=0, dtype=np.float64) - mean
+        variance = (1 - share) * (stddev**2 + share * shift**2) + share * batch.var(axis=0, dtype=np.float64)
+        self.count.assign(np.float32(count + len(batch)))
+        self.mean.assign((mean + share * shift).astype(np.float32))
+        self.stddev.assign(np.sqrt(variance).astype(np.float32))
+
+    def standardize(self, values: Any) -> Any:
+        # Zeros until there are statistics, so that even the first rollout does not depend on the scale.
+        scale = ops.sign(self.count) / ops.maximum(self.stddev, 1e-6 * ops.abs(self.mean) + 1e-20)
+        return ops.clip((values - self.mean) * scale, -_CLIP, _CLIP)
+
+
+class ObservationCoder(keras.Layer):
+    """Normalises Box leaves, scales images and one-hot codes categories, under any leading axes."""
+
+    def __init__(self, observations: Observations, codings: Sequence[Coding], normalize: bool) -> None:
+        super().__init__(name="observation_coder", dtype="float32")
+        self.observations, self.codings = observations, tuple(codings)
+        self._normalized = tuple(
+            index
+            for index, (leaf, coding) in enumerate(zip(observations.leaves, codings))
+            if normalize and leaf.is_box and not leaf.is_image and coding != "integer"
+        )
+        self.moments = [Moments(observations.leaves[i].shape, f"moments_{i}") for i in self._normalized]
+        self.built = True
+
+    def encode(self, values: Sequence[Any]) -> Any:
+        """The networks' input, nested like the space, from raw leaves."""
+        coded = [_code(*row) for row in zip(values, self.observations.leaves, self.codings)]
+        for index, moments in zip(self._normalized, self.moments):
+            coded[index] = moments.standardize(coded[index])
+        return self.observations.nest(coded)
+
+    def update(self, frame: Frame) -> None:
+        for index, moments in zip(self._normalized, self.moments):
+            moments.update(frame[index])
+
+
+class RewardScaler(keras.Layer):
+    """Divides rewards by the root mean square of the discounted return, so that values are near 1.
+
+    The standard deviation would not do: for a steady reward with no end it tends to 0.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(name="reward_scaler", dtype="float32")
+        self.moments = Moments((), "returns")
+        self.built = True
+
+    def scale(self) -> Any:
+        # Not the root of a sum of squares, which overflows float32 for returns above 1e19.
+        mean, stddev = ops.abs(self.moments.mean), self.moments.stddev
+        larger = ops.maximum(mean, stddev)
+        safe = ops.where(larger > 0, larger, 1.0)
+        return ops.where(larger > 0, safe * ops.sqrt(ops.square(mean / safe) + ops.square(stddev / safe)), 1.0)
+
+    def update(self, segment: Segment, gamma: float, open_returns: dict[int, float]) -> None:
+        """`open_returns` holds each stream's discounted return so far, and is brought up to date."""
+        streams = segment.streams.tolist()
+        running = np.array([open_returns.get(stream, 0.0) for stream in streams])
+        returns = np.empty(segment.shape)
+        for time, (reward, ended) in enumerate(zip(segment.reward, segment.ended)):
+            returns[time] = running = gamma * running + reward
+            running[ended] = 0
+        open_returns.update(zip(streams, running.tolist()))
+        self.moments.update(returns[segment.valid])
+
+
+def coded_shape(leaf: Leaf, coding: Coding) -> tuple[int, ...]:
+    return (int(leaf.sizes.sum()),) if leaf.sizes is not None and coding == "coded" else leaf.shape
+
+
+def one_hot(index: Any, leaf: Leaf) -> Any:
+    """A category leaf's indices as one flat vector, with a 1 for each entry."""
+    assert leaf.sizes is not None
+    if not leaf.shape:
+        return ops.one_hot(index, int(leaf.sizes), dtype="float32")
+    sizes = leaf.sizes.ravel()
+    axis = len(index.shape) - len(leaf.shape)
+    if len(leaf.shape) > 1:
+        index = ops.reshape(index, (-1, *index.shape[1:axis], len(sizes)))
+    entries = np.repeat(np.arange(len(sizes)), sizes).astype(np.int32)
+    choices = np.concatenate([np.arange(size) for size in sizes]).astype(np.int32)
+    return ops.cast(ops.equal(ops.take(index, entries, axis=axis), choices), "float32")
+
+
+def pixel_scale(leaf: Leaf) -> float:
+    return 1 / max(float(leaf.space.high.max()), 1.0)
+
+
+def _code(value: Any, leaf: Leaf, coding: Coding) -> Any:
+    if leaf.sizes is not None and leaf.start.any():
+        value = value - leaf.start.astype(np.int32)
+    if coding == "integer":
+        return value
+    if leaf.sizes is not None and coding == "coded":
+        return one_hot(value, leaf)
+    value = ops.cast(value, "float32")
+    return value * pixel_scale(leaf) if leaf.is_image and coding == "coded" else value

@@ -1,0 +1,70 @@
+"""The default network of a recurrent on-policy agent."""
+
+from typing import Any
+
+import keras
+from keras import layers, ops
+
+from kerasrl.networks.defaults import NetworkFactory
+
+
+class TwinGRUCell(keras.Layer):
+    """A GRU for the actor beside one for the critic, so that value errors cannot crowd the actor's memory.
+
+    An input is each GRU's three input projections, then a flag that is 0 where an episode starts.
+    """
+
+    def __init__(self, units: int, factory: NetworkFactory) -> None:
+        super().__init__(dtype="float32", name="gru_cell")
+        self.units, self.state_size, self.output_size = units, 2 * units, 2 * units
+        self.kernels = [
+            self.add_weight(shape=(units, 3 * units), initializer=factory.initializer(1.0), name=f"{name}_kernel")
+            for name in ("actor", "critic")
+        ]
+        self.built = True
+
+    def call(self, inputs: Any, states: Any) -> tuple[Any, list[Any]]:
+        units = self.units
+        previous, halves = states[0] * inputs[:, -1:], []
+        for index, kernel in enumerate(self.kernels):
+            state = previous[:, index * units : (index + 1) * units]
+            given, recalled = inputs[:, index * 3 * units : (index + 1) * 3 * units], ops.matmul(state, kernel)
+            gates = ops.sigmoid(given[:, : 2 * units] + recalled[:, : 2 * units])
+            candidate = ops.tanh(given[:, 2 * units :] + gates[:, :units] * recalled[:, 2 * units :])
+            halves.append(candidate + gates[:, units:] * (state - candidate))
+        state = ops.concatenate(halves, axis=1)
+        return state, [state]
+
+
+class RecurrentNetwork(keras.Model):
+    """Observation, hidden layers, GRU, heads. Returns the policy's output, the value and the next state.
+
+    With `episode_start`, the observation has the leading shape `[batch, time]`, and so have the first
+    two results. Without it, this is one step.
+    """
+
+    def __init__(self, factory: NetworkFactory, units: int, policy_width: int) -> None:
+        super().__init__(name="network", dtype="float32", autocast=False)
+        self.units = units
+        observation = factory.observation()
+        features = factory.features(observation)
+        projections = [factory.head(3 * units)(factory.hidden(features)) for _ in range(2)]
+        self.trunk = keras.Model(observation, ops.concatenate(projections, axis=1), name="trunk")
+        self.gru = layers.RNN(TwinGRUCell(units, factory), return_sequences=True, dtype="float32")
+        self.policy_head, self.value_head = factory.head(policy_width, gain=0.01), factory.head(1)
+        self.gru.build((None, None, 6 * units + 1))
+        self.policy_head.build((None, units))
+        self.value_head.build((None, units))
+        self.built = True
+
+    def call(self, observation: Any, state: Any, episode_start: Any = None) -> tuple[Any, Any, Any]:
+        if episode_start is None:
+            x = self.trunk(observation)
+            x = state = self.gru.cell(ops.concatenate([x, ops.ones_like(x[:, :1])], axis=1), [state])[0]
+        else:
+            x = self.trunk(keras.tree.map_structure(lambda t: ops.reshape(t, (-1, *t.shape[2:])), observation))
+            x = ops.reshape(x, (-1, episode_start.shape[1], x.shape[-1]))
+            keep = 1 - ops.cast(episode_start, "float32")[..., None]
+            x = self.gru(ops.concatenate([x, keep], axis=2), initial_state=[state])
+            state = x[:, -1]
+        return self.policy_head(x[..., : self.units]), self.value_head(x[..., self.units :]), state

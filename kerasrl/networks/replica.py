@@ -1,0 +1,80 @@
+"""Target networks and twin critics."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+
+
+@dataclass
+class _Link:
+    """Kept out of Keras's sight, or it would count the origin's weights as the replica's."""
+
+    origin: keras.Model
+    # What takes the place of each of the origin's weights.
+    stand_ins: list[Any]
+    # Each of the replica's own weights, and the source's that it was made from.
+    followed: list[tuple[Any, Any]] = field(default_factory=list)
+
+
+class Replica(keras.Model):
+    """Runs another model's computation on weights of its own.
+
+    Nothing is cloned through configs, so it works for subclassed models, Lambda layers and frozen parts.
+
+    Args:
+        source: The model, or a replica of it.
+        rng: Makes this a twin, which is trained by itself: its trainable weights are the source's, each
+            shuffled, so that they are a fresh draw from the same initial distribution. Without it, this
+            is a target: a copy that no optimizer touches.
+        shared: Variables of the source to use as they are.
+    """
+
+    def __init__(
+        self, source: keras.Model, name: str, rng: np.random.Generator | None = None, shared: Iterable[Any] = ()
+    ) -> None:
+        super().__init__(name=name, dtype="float32", autocast=False)
+        theirs = source.link if isinstance(source, Replica) else _Link(source, source.weights)
+        self.link = _Link(theirs.origin, [])
+        kept = {id(variable) for variable in shared}
+        for index, weight in enumerate(theirs.stand_ins):
+            if id(weight) in kept:
+                self.link.stand_ins.append(weight)
+                continue
+            value, trainable = weight.numpy(), rng is not None and weight.trainable
+            if rng is not None and trainable:
+                value = rng.permutation(value.ravel()).reshape(value.shape)
+            copy = self.add_weight(
+                shape=weight.shape,
+                initializer="zeros",
+                dtype=weight.dtype,
+                trainable=trainable,
+                regularizer=weight.regularizer if trainable else None,
+                constraint=weight.constraint,
+                name=f"{weight.name}_{index}",
+            )
+            copy.assign(value)
+            self.link.stand_ins.append(copy)
+            self.link.followed.append((copy, weight))
+        self.built = True
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        weights = self.link.origin.weights
+        known = {id(weight) for weight in weights}
+        seeds = [variable for variable in self.link.origin.variables if id(variable) not in known]
+        pairs = list(zip(weights + seeds, self.link.stand_ins + seeds))
+        with keras.StatelessScope(pairs) as scope:
+            before = [scope.get_current_value(variable) for variable, _ in pairs]
+            outputs = self.link.origin(inputs, training=training)
+        for (variable, stand_in), value in zip(pairs, before):
+            if scope.get_current_value(variable) is not value:
+                stand_in.assign(scope.get_current_value(variable))
+        return outputs
+
+    def follow(self, rate: float) -> None:
+        """Moves each weight this fraction of the way to the source's."""
+        for ours, theirs in self.link.followed:
+            exact = rate == 1 or "float" not in ours.dtype
+            ours.assign(theirs if exact else ours + rate * (theirs - ours))

@@ -1,0 +1,167 @@
+"""Distributions over actions.
+
+They draw by transforming `noise` that the caller supplies, so that every way of running a policy draws
+the same action. Discrete distributions take standard Gumbel noise, and the others standard normal noise.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerasrl.ops.losses import ILLEGAL, Tensor, masked_argmax, select
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Distribution:
+    """What `Agent.policy` returns. Acting needs `mode` and `sample`; on-policy learning, all but the last."""
+
+    def mode(self) -> Tensor:
+        raise NotImplementedError
+
+    def sample(self, noise: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def entropy(self) -> Tensor:
+        raise NotImplementedError
+
+    def probabilities(self) -> Tensor:
+        raise NotImplementedError
+
+
+class Categorical(Distribution):
+    """One choice, or independent choices whose logits lie side by side.
+
+    Args:
+        logits: `[..., choices]`.
+        mask: True for the legal choices, in the shape of `logits`.
+        sizes: The number of choices of each factor. With it, actions have a last axis of factors.
+    """
+
+    def __init__(self, logits: Tensor, mask: Tensor | None = None, sizes: Sequence[int] | None = None) -> None:
+        self._logits = logits if mask is None else ops.where(mask, logits, ILLEGAL)
+        self._sizes = sizes
+
+    def mode(self) -> Tensor:
+        return ops.argmax(self._by_factor(self._logits), axis=-1)
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return ops.argmax(self._by_factor(self._logits + noise[..., : self._logits.shape[-1]]), axis=-1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self._joint(select(self._log_probs(), action))
+
+    def entropy(self) -> Tensor:
+        log_probs = self._log_probs()
+        return self._joint(-ops.sum(ops.exp(log_probs) * log_probs, axis=-1))
+
+    def probabilities(self) -> Tensor:
+        """In the layout of `logits`."""
+        probabilities = ops.exp(self._log_probs())
+        if self._sizes is None:
+            return probabilities
+        return ops.concatenate([probabilities[..., i, :size] for i, size in enumerate(self._sizes)], axis=-1)
+
+    def _log_probs(self) -> Tensor:
+        return ops.log_softmax(self._by_factor(self._logits), axis=-1)
+
+    def _by_factor(self, scores: Tensor) -> Tensor:
+        """`[..., factors, most choices]`, with the choices that a factor lacks made illegal."""
+        if self._sizes is None:
+            return scores
+        sizes, choices = np.array(self._sizes)[:, None], np.arange(max(self._sizes))
+        columns = np.cumsum(sizes, axis=0) - sizes + np.minimum(choices, sizes - 1)
+        table = ops.take(scores, columns.astype(np.int32), axis=len(scores.shape) - 1)
+        return ops.where(choices < sizes, table, ILLEGAL)
+
+    def _joint(self, terms: Tensor) -> Tensor:
+        return terms if self._sizes is None else ops.sum(terms, axis=-1)
+
+
+class EpsilonGreedy(Distribution):
+    """The legal choice with the highest value or, with probability `epsilon`, any legal choice.
+
+    Args:
+        values: `[batch, choices]`.
+        epsilon: A scalar.
+        mask: True for the legal choices.
+        sizes: The sizes of several factors. Then `values` has an entry for each combination, in row-major
+            order, while masks, noise and actions are by factor, as for `Categorical`.
+    """
+
+    def __init__(
+        self, values: Tensor, epsilon: Any, mask: Tensor | None = None, sizes: Sequence[int] | None = None
+    ) -> None:
+        self.values, self._mask, self._sizes = values, mask, sizes
+        self._epsilon = ops.convert_to_tensor(epsilon, "float32")
+        self.legal = mask
+        if sizes is not None:
+            self._combinations = np.array(list(itertools.product(*map(range, sizes))), np.int32)
+            if mask is not None:
+                columns = (self._combinations + np.cumsum((0, *sizes[:-1]))).astype(np.int32)
+                self.legal = ops.all(ops.take(mask, columns, axis=1), axis=-1)
+
+    def mode(self) -> Tensor:
+        best = masked_argmax(self.values, self.legal)
+        return best if self._sizes is None else ops.take(self._combinations, best, axis=0)
+
+    def sample(self, noise: Tensor) -> Tensor:
+        # Gumbel noise is below this threshold with probability epsilon.
+        threshold = -ops.log(-ops.log(ops.clip(self._epsilon, 1e-30, 1 - 1e-7)))
+        explores = noise[:, -1:] < threshold
+        if self._sizes is None:
+            return masked_argmax(ops.where(explores, noise[:, :-1], self.values), self.legal)
+        return ops.where(explores, Categorical(noise[:, :-1], self._mask, self._sizes).mode(), self.mode())
+
+    def probabilities(self) -> Tensor:
+        """In the layout of `values`."""
+        legal = ops.ones_like(self.values) if self.legal is None else ops.cast(self.legal, "float32")
+        best = ops.one_hot(masked_argmax(self.values, self.legal), self.values.shape[-1])
+        return (1 - self._epsilon) * best + self._epsilon * legal / ops.sum(legal, axis=-1, keepdims=True)
+
+
+class Normal(Distribution):
+    """Independent normal dimensions along the last axis. `stddev` broadcasts against `mean`."""
+
+    def __init__(self, mean: Tensor, stddev: Any) -> None:
+        self._mean, self._stddev = mean, ops.convert_to_tensor(stddev, "float32")
+
+    def mode(self) -> Tensor:
+        return self._mean
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return self._mean + self._stddev * noise
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        noise = (action - self._mean) / self._stddev
+        return ops.sum(-0.5 * ops.square(noise) - ops.log(self._stddev) - _LOG_SQRT_2PI, axis=-1)
+
+    def entropy(self) -> Tensor:
+        return ops.sum(ops.zeros_like(self._mean) + ops.log(self._stddev) + 0.5 + _LOG_SQRT_2PI, axis=-1)
+
+
+class SquashedNormal(Distribution):
+    """The tanh of a normal draw (Haarnoja et al., 2018, arXiv:1801.01290, appendix C)."""
+
+    def __init__(self, mean: Tensor, log_stddev: Tensor) -> None:
+        self._mean, self._log_stddev = mean, log_stddev
+
+    def mode(self) -> Tensor:
+        return ops.tanh(self._mean)
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return self.sample_with_log_prob(noise)[0]
+
+    def sample_with_log_prob(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        draw = self._mean + ops.exp(self._log_stddev) * noise
+        # log(1 - tanh(draw)^2), in a form that stays finite where tanh saturates.
+        log_slope = 2 * (math.log(2) - draw - ops.softplus(-2 * draw))
+        log_prob = -0.5 * ops.square(noise) - self._log_stddev - _LOG_SQRT_2PI - log_slope
+        return ops.tanh(draw), ops.sum(log_prob, axis=-1)

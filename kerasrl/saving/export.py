@@ -1,0 +1,38 @@
+"""The policy alone, for serving: raw observations in, actions for the environment out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasrl import _checks
+from kerasrl.saving import checkpoint, files
+
+
+def export(agent: keras.Model, path: str, format: str, serve: Callable[..., tuple[Any, Any]]) -> None:
+    """`serve(leaves, mask, state, noise)` gives the actions and the next state."""
+    _checks.one_of("tf_saved_model")("format", format)
+    # Imported here, since training on JAX must not load TensorFlow.
+    from kerasrl.backend.saved_model import write_saved_model
+
+    interface = agent._interface
+    actions = interface.actions
+    inputs: dict[str, tuple[tuple[int, ...], Any]] = {
+        leaf.name: (leaf.shape, leaf.space.dtype) for leaf in interface.leaves
+    }
+    inner_dtypes = {leaf.name: leaf.dtype for leaf in interface.leaves}
+    if agent._state.masked and not agent._mask_in_observation():
+        inputs["action_mask"], inner_dtypes["action_mask"] = ((actions.width,), np.bool_), np.bool_
+    if agent._state_size:
+        inputs["state"], inner_dtypes["state"] = ((agent._state_size,), np.float32), np.float32
+
+    def policy(named: dict[str, Any], noise: Any) -> dict[str, Any]:
+        leaves = [named[leaf.name] for leaf in interface.leaves]
+        action, next_state = serve(leaves, named.get("action_mask"), named.get("state"), noise)
+        return {"action": action} if next_state is None else {"action": action, "next_state": next_state}
+
+    noise = ("gumbel" if actions.discrete else "normal", actions.noise_width)
+    checkpoint.require_writable(agent, path, overwrite=True)
+    with files.writing(path, make_parents=True) as staged:
+        write_saved_model(str(staged), policy, inputs, inner_dtypes, actions.space.dtype, noise)

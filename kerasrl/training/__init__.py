@@ -1,0 +1,1 @@
+"""The loops around an agent: acting, collecting, updating, evaluating, logging and callbacks."""

@@ -1,0 +1,43 @@
+"""How a call of `fit` splits its steps into epochs."""
+
+import math
+from dataclasses import dataclass
+
+from kerasrl import _checks
+
+_EPOCHS = 10
+_STEPS_PER_EPOCH = 10_000
+
+
+@dataclass(frozen=True)
+class Budget:
+    steps: int
+    epochs: int
+    # None spreads the steps evenly.
+    steps_per_epoch: int | None
+
+    @classmethod
+    def plan(cls, steps: int | None, epochs: int | None, steps_per_epoch: int | None, cycle: int) -> "Budget":
+        if steps is None:
+            epochs = epochs or _EPOCHS
+            return cls(epochs * (steps_per_epoch or _STEPS_PER_EPOCH), epochs, None)
+        if steps_per_epoch is not None:
+            return cls(steps, math.ceil(steps / steps_per_epoch), steps_per_epoch)
+        return cls(steps, epochs or max(min(_EPOCHS, steps // cycle), 1), None)
+
+    def spent_after(self, epochs: int) -> int:
+        if self.steps_per_epoch is None:
+            return -(-self.steps * min(epochs, self.epochs) // self.epochs)
+        return min(self.steps_per_epoch * epochs, self.steps)
+
+    def is_used_up(self, spent: int, cycle: int) -> bool:
+        """Whether to skip the remaining epochs. Those that were asked to be shorter than a cycle all run."""
+        return spent >= self.steps and (self.steps_per_epoch or self.steps / self.epochs) >= cycle
+
+
+def check_budget(steps: int | None, epochs: int | None, steps_per_epoch: int | None) -> list[int | None]:
+    named = {"steps": steps, "epochs": epochs, "steps_per_epoch": steps_per_epoch}
+    values = [_checks.optional(_checks.count)(name, value) for name, value in named.items()]
+    if all(values) and math.ceil(values[0] / values[2]) != values[1]:
+        raise ValueError(f"Any two of `steps`, `epochs` and `steps_per_epoch` fix the third. Received: {named}.")
+    return values

@@ -1,0 +1,74 @@
+"""A user's observations as checked frames, and the agent's answers about them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasrl.envs.interface import Frame
+from kerasrl.envs.observations import BadValue
+from kerasrl.training.acting import Explorer, bind
+
+
+def user_frame(agent: keras.Model, observation: Any, mask: Any, rows: int | None = None, live: Any = True) -> Frame:
+    interface = agent._interface
+    if mask is None and agent._mask_in_observation():
+        mask = interface.observations.flatten(observation)[interface.mask_leaf]
+    if mask is None and agent._state.masked:
+        raise ValueError("This agent was trained with action masks. Pass `action_mask=`, with 1 for each legal action.")
+    if mask is not None and not interface.actions.discrete:
+        raise ValueError(f"`action_mask` applies to discrete actions. The action space is {interface.actions.space}.")
+    frame = interface.frame(observation, mask, rows)
+    interface.check(frame, live)
+    return frame
+
+
+def own_explorer(agent: keras.Model) -> Explorer:
+    """The explorer behind `act`, whose episode `reset_state` ends."""
+    runtime = agent._runtime
+    if runtime.explorer is None:
+        runtime.explorer = Explorer(agent, 1, agent._state.user_rng)
+    return runtime.explorer
+
+
+def act(agent: keras.Model, observation: Any, mask: Any, deterministic: bool) -> Any:
+    frame, explorer = user_frame(agent, observation, mask), own_explorer(agent)
+    explorer.refresh("mode" if deterministic else "sample", len(frame) > len(agent._interface.leaves), 1)
+    return agent._interface.to_env(explorer.choose(frame))[0]
+
+
+def ask(agent: keras.Model, question: str, observation: Any, mask: Any) -> np.ndarray:
+    """The answer for one observation. It leaves a recurrent agent's state as it is."""
+    frame, state = user_frame(agent, observation, mask), own_explorer(agent).state
+    function = bind(agent, question, len(frame) > len(agent._interface.leaves))
+    return function(*frame, *([] if state is None else [state]))[0][0]
+
+
+def predict(agent: keras.Model, observations: Any, mask: Any, state: Any, batch_size: int) -> Any:
+    layout = agent._interface.observations
+    if isinstance(observations, list | tuple) and layout.leaves[0].path and _lists_samples(observations, layout):
+        observations = layout.nest(list(zip(*map(layout.flatten, observations))))
+    first = layout.flatten(observations)[0]
+    if not np.ndim(first) or not len(first):
+        raise BadValue(f"{first!r} as a batch", "`predict` takes one or more observations, and `act` takes one.")
+    rows = len(first)
+    arrays = user_frame(agent, observations, mask, rows)
+    function = bind(agent, "mode", len(arrays) > len(layout.leaves))
+    if shape := agent._state_size and (rows, agent._state_size):
+        arrays.append(np.zeros(shape, np.float32) if state is None else np.asarray(state, np.float32))
+        if arrays[-1].shape != shape:
+            raise ValueError(f"Expected `state` to have shape {shape}. Received: {arrays[-1].shape}.")
+    elif state is not None:
+        raise ValueError("`state` applies to agents with `recurrent_units`, and this one has none.")
+    parts = [function(*(array[i : i + batch_size] for array in arrays)) for i in range(0, rows, batch_size)]
+    action, *next_state = (np.concatenate(output) for output in zip(*parts))
+    action = agent._interface.to_env(action)
+    return (action, next_state[0]) if next_state else action
+
+
+def _lists_samples(observations: Any, layout: Any) -> bool:
+    """Whether a sequence holds nested observations one by one, and is not a Tuple space's tuple of batches."""
+    if isinstance(layout.leaves[0].path[0], str):
+        return bool(observations) and isinstance(observations[0], Mapping)
+    return isinstance(observations, list) and bool(observations) and isinstance(observations[0], tuple)
