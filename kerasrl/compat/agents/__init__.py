@@ -1,0 +1,10 @@
+"""keras-rl's `rl.agents`."""
+
+from kerasrl.compat._lacking import lacking
+from kerasrl.compat.agents import cem, dqn, sarsa
+from kerasrl.compat.agents.ddpg import DDPGAgent
+from kerasrl.compat.agents.dqn import DQNAgent
+
+__all__ = ["DDPGAgent", "DQNAgent"]
+
+__getattr__ = lacking(__name__, **cem._ADVICE, **dqn._ADVICE, **sarsa._ADVICE)

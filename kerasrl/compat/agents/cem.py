@@ -1,0 +1,7 @@
+"""keras-rl's `rl.agents.cem`, which does not exist here."""
+
+from kerasrl.compat._lacking import lacking
+
+_ADVICE = {"CEMAgent": "Use kerasrl.PPO, whose `actor` may end in a softmax."}
+
+__getattr__ = lacking(__name__, **_ADVICE)

@@ -1,0 +1,114 @@
+"""keras-rl's `rl.memory`: a window of observations in front of a `ReplayBuffer`."""
+
+from collections import deque
+from typing import Any, NoReturn
+
+import numpy as np
+from gymnasium import spaces
+
+from kerasrl import _checks
+from kerasrl.compat._lacking import lacking
+from kerasrl.envs.interface import Interface
+from kerasrl.memory.replay import Batch, ReplayBuffer
+from kerasrl.memory.segment import Transitions
+
+__all__ = ["SequentialMemory"]
+
+
+class SequentialMemory:
+    """Holds an agent's latest steps. A *state* is the last `window_length` observations, oldest first.
+
+    Args:
+        limit: Steps to hold.
+        window_length: The length of a state's first axis, which it has even if that is 1. Before an
+            episode has that many observations, the missing ones are zeros.
+        ignore_episode_boundaries: Takes the missing ones from the episode before.
+    """
+
+    def __init__(self, limit: int, *, window_length: int, ignore_episode_boundaries: bool = False) -> None:
+        self.limit = _checks.count("limit", limit)
+        self.window_length = _checks.count("window_length", window_length)
+        self.ignore_episode_boundaries = _checks.flag("ignore_episode_boundaries", ignore_episode_boundaries)
+        self._earlier: deque[np.ndarray] = deque(maxlen=self.window_length - 1)
+        self._replay = ReplayBuffer(self.limit)
+        self._interface: Interface | None = None
+
+    @property
+    def nb_entries(self) -> int:
+        return len(self._replay)
+
+    def get_recent_state(self, current_observation: Any) -> np.ndarray:
+        """The state that ends in this observation. The memory stays as it is."""
+        seen = [*self._earlier, _as_array(current_observation)]
+        return np.array([np.zeros_like(seen[-1])] * (self.window_length - len(seen)) + seen)
+
+    def append(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("kerasrl.compat has no `SequentialMemory.append`. Only `fit` fills the memory.")
+
+    def sample(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("kerasrl.compat has no `SequentialMemory.sample`. Use kerasrl.ReplayBuffer.")
+
+    def _see(self, observation: Any) -> None:
+        self._earlier.append(_as_array(observation))
+
+    def _end_episode(self) -> None:
+        self._replay._cut()
+        if not self.ignore_episode_boundaries:
+            self._earlier.clear()
+
+    def _store(
+        self, state: np.ndarray, action: Any, reward: float, next_state: np.ndarray, terminated: bool, actions: Any
+    ) -> None:
+        """Adds one step of the open episode. `actions` is the space that `action` is from."""
+        interface = self._interface or self._bind(state, actions)
+        frame, next_frame = interface.frame(state), interface.frame(next_state)
+        interface.check(frame)
+        interface.check(next_frame)
+        self._dtype: np.dtype = np.promote_types(self._dtype, next_state.dtype)
+        action, ended = interface.actions.encode([action], 1), np.array([terminated])
+        self._replay._add(Transitions(frame, action, np.array([reward]), next_frame, ended, ended, np.zeros(1, int)))
+
+    def _sample(self, batch_size: int) -> Batch:
+        """As `ReplayBuffer.sample`, with `discount` 1 or 0, and states in the dtype that they came in."""
+        batch = self._replay.sample(batch_size)
+        for key in ("observation", "next_observation"):
+            batch[key] = batch[key].astype(self._dtype, copy=False)
+        return batch
+
+    def _bind(self, state: np.ndarray, actions: Any) -> Interface:
+        # Not the first state's own dtype: many environments start from whole numbers and go on in fractions.
+        pixels = state.dtype == np.uint8
+        box = spaces.Box(0, 255, state.shape, np.uint8) if pixels else spaces.Box(-np.inf, np.inf, state.shape)
+        interface = Interface(box, actions)
+        self._replay._bind(interface, np.random.default_rng(np.random.randint(2**31 - 1)), _one_undiscounted_step)
+        self._interface, self._dtype = interface, state.dtype
+        return interface
+
+
+def _one_undiscounted_step() -> tuple[float, int]:
+    # Each agent applies its own gamma, so a memory can pass between agents, or through pickle.
+    return 1.0, 1
+
+
+def _as_array(observation: Any) -> np.ndarray:
+    """A copy, since an environment may reuse its array."""
+    try:
+        array = np.array(observation)
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"Expected an observation to be one array of numbers. Received: {observation!r:.100}. Join its parts "
+            "in `Processor.process_observation`, or use kerasrl.DQN or kerasrl.DDPG, which take Dict and Tuple spaces."
+        )
+    return array
+
+
+__getattr__ = lacking(
+    __name__,
+    EpisodeParameterMemory="It serves CEMAgent, in place of which there is kerasrl.PPO.",
+    **dict.fromkeys(
+        ("Memory", "Experience", "RingBuffer"),
+        "For a replay of your own, subclass kerasrl.DQN or kerasrl.DDPG and override `sample_batch`.",
+    ),
+)
