@@ -3,11 +3,13 @@
 import keras as _keras
 
 from kerasrl import callbacks, networks, ops
+from kerasrl._plotting import plot_history
 from kerasrl._schedules import BySteps
 from kerasrl.agents.a2c import A2C
 from kerasrl.agents.agent import Agent
 from kerasrl.agents.ddpg import DDPG
 from kerasrl.agents.dqn import DQN
+from kerasrl.agents.impala import IMPALA
 from kerasrl.agents.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from kerasrl.agents.off_policy import OffPolicyAgent
 from kerasrl.agents.on_policy import OnPolicyAgent
@@ -26,6 +28,7 @@ __all__ = [
     "A2C",
     "DDPG",
     "DQN",
+    "IMPALA",
     "PPO",
     "SAC",
     "TD3",
@@ -41,4 +44,5 @@ __all__ = [
     "load_agent",
     "networks",
     "ops",
+    "plot_history",
 ]

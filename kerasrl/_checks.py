@@ -37,7 +37,7 @@ def integer(low: int) -> Check:
             raise TypeError(f"Expected `{name}` to be a whole number. Received: {value!r}.")
         if not float(value).is_integer() or value < low:
             raise ValueError(f"Expected `{name}` to be a whole number of at least {low}. Received: {value}.")
-        return math.floor(value)
+        return int(value)  # type: ignore[call-overload]
 
     return check
 

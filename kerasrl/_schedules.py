@@ -8,8 +8,6 @@ from keras.optimizers.schedules import LearningRateSchedule, PolynomialDecay
 
 from kerasrl import _checks
 
-Schedule = float | LearningRateSchedule
-
 
 @keras.saving.register_keras_serializable("kerasrl")
 class BySteps(LearningRateSchedule):
@@ -48,7 +46,7 @@ def or_schedule(check: _checks.Check) -> _checks.Check:
     return lambda name, value: value if isinstance(value, LearningRateSchedule) else check(name, value)
 
 
-def value_at(schedule: Schedule, step: int) -> float:
+def value_at(schedule: float | LearningRateSchedule, step: int) -> float:
     if isinstance(schedule, float):
         return schedule
     if type(schedule) is PolynomialDecay and not schedule.cycle:

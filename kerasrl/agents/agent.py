@@ -13,11 +13,12 @@ from kerasrl.agents import settings
 from kerasrl.agents.algorithm import Algorithm
 from kerasrl.envs import spaces
 from kerasrl.envs.interface import Interface
-from kerasrl.saving import checkpoint, state
+from kerasrl.saving import checkpoint, sharing, state
 from kerasrl.saving.export import export
 from kerasrl.training import acting, evaluation, queries
 from kerasrl.training.fit import fit
 from kerasrl.training.optimizers import as_optimizer
+from kerasrl.training.streams import Streams
 
 
 class Agent(Algorithm):
@@ -106,7 +107,7 @@ class Agent(Algorithm):
 
         Args:
             env: A Gymnasium id, `Env` or `VectorEnv`, any object with `reset` and `step`, or a function
-                that makes one.
+                that makes one. None learns from the replay alone, and then steps count updates.
             steps: This call's environment steps, summed over environments.
             epochs: By default 10. Any two of `steps`, `epochs` and `steps_per_epoch` fix the third.
             steps_per_epoch: By default 10,000, if `steps` is not given.
@@ -168,6 +169,34 @@ class Agent(Algorithm):
         """One action for one observation. `deterministic=False` explores as training now would."""
         self._require_built()
         return queries.act(self, observation, action_mask, deterministic)
+
+    def observe(
+        self,
+        observation: Any,
+        action: Any,
+        reward: float,
+        next_observation: Any,
+        terminated: bool,
+        truncated: bool = False,
+        stream: Any = 0,
+        *,
+        action_mask: Any = None,
+        next_action_mask: Any = None,
+    ) -> None:
+        """Takes one step from a loop of your own. It counts as a step of `fit` does. Then call `update`.
+
+        Args:
+            stream: Any key that tells concurrent episodes apart.
+        """
+        columns = {"observation": observation, "action": action, "reward": reward}
+        columns |= {"next_observation": next_observation, "terminated": terminated, "truncated": truncated}
+        self._streams().observe(columns | {"action_mask": action_mask, "next_action_mask": next_action_mask}, stream)
+
+    def update(self) -> dict[str, float]:
+        """Runs the updates that observed steps have made due. Returns their mean logs, or `{}` if none was."""
+        if not self.compiled:
+            raise ValueError("Call `agent.compile()` before `update`.")
+        return self._streams().update()
 
     def reset_state(self) -> None:
         """Tells `act` that a new episode starts, which clears recurrent state and correlated noise."""
@@ -252,9 +281,21 @@ class Agent(Algorithm):
         checkpoint.load_weights(self, str(filepath), _checks.flag("training_state", training_state))
 
     def export(self, filepath: Any, format: str = "tf_saved_model") -> None:
-        """Writes the policy alone, as a SavedModel that needs only TensorFlow."""
+        """Writes the policy alone: raw observations in, actions for the environment out.
+
+        Args:
+            filepath: A path or a URL.
+            format: "tf_saved_model", "litert" or "onnx". Each needs only its own runtime.
+        """
         self._require_built()
         export(self, str(filepath), format, self._serve)
+
+    def _streams(self) -> Streams:
+        self._require_built()
+        if self._UNROLLS:
+            raise ValueError("IMPALA collects its own steps. In a loop of your own, use A2C or PPO.")
+        self._runtime.streams = self._runtime.streams or Streams(self)
+        return self._runtime.streams
 
     def _serve(self, leaves: list[Any], mask: Any, state: Any, noise: Any) -> tuple[Any, Any]:
         """Actions for the environment, and the next state or None, from raw tensors."""
@@ -288,14 +329,17 @@ class Agent(Algorithm):
         if type(self).__init__.__module__.startswith("kerasrl.agents"):
             config = {name: self.__dict__[name] for name in settings.setting_names(type(self))}
             config |= {**runtime.given_networks, "seed": self.seed, "name": self.name}
+        shared = sharing.find_shared_layers(config)
         config = {name: settings.serialize(name, value) for name, value in config.items()}
-        return {**config, "format_version": state.FORMAT_VERSION}
+        return {**config, "shared_layers": shared, "format_version": state.FORMAT_VERSION}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         config = dict(config)
         state.require_known_version(config.pop("format_version", state.FORMAT_VERSION))
-        return cls(**{name: settings.deserialize(name, value, custom_objects) for name, value in config.items()})
+        shared = config.pop("shared_layers", [])
+        arguments = {name: settings.deserialize(name, value, custom_objects) for name, value in config.items()}
+        return cls(**sharing.share_layers(arguments, shared))
 
     def get_build_config(self) -> dict[str, Any] | None:
         return {"spaces": [spaces.to_config(space) for space in self._spaces()]} if self.built else None
@@ -332,5 +376,8 @@ class Agent(Algorithm):
 def _as_metric(identifier: Any) -> keras.Metric:
     """A metric under the name that Keras would log it by."""
     metric = keras.metrics.get(identifier)
-    name = identifier if isinstance(identifier, str) else getattr(metric, "__name__", None)
-    return metric if isinstance(metric, keras.Metric) else keras.metrics.MeanMetricWrapper(metric, name=name)
+    if not isinstance(metric, keras.Metric):
+        metric = keras.metrics.MeanMetricWrapper(metric, name=getattr(metric, "__name__", None))
+    if isinstance(identifier, str):
+        metric.name = identifier
+    return metric

@@ -37,9 +37,15 @@ class Algorithm(keras.Model, metaclass=AgentType):
     _DEFAULT_NUM_ENVS = 1
     _DEFAULT_HIDDEN_UNITS: tuple[int, ...] = (64, 64)
     _ORTHOGONAL = False
+    # Whether experience comes as unrolls, which older weights may have acted on.
+    _UNROLLS = False
     # The networks that take `[observation, action]`.
     _ACTION_CRITICS: tuple[str, ...] = ()
     _state_size = 0
+
+    actor: keras.Model
+    critic: keras.Model
+    network: keras.Model
 
     observation_space = Setting(_checks.optional(as_gymnasium), fixed=True)
     action_space = Setting(_checks.optional(as_gymnasium), fixed=True)
@@ -319,12 +325,21 @@ class Algorithm(keras.Model, metaclass=AgentType):
         observation = self._example()
         action = ops.zeros((2, self._interface.actions.width)) if role in self._ACTION_CRITICS else None
         try:
-            return self.call_network(network, observation, action)
+            if isinstance(network, keras.Sequential) and not network.built and ops.is_tensor(observation):
+                # A call would fix its batch size at two.
+                network.build((None, *observation.shape[1:]))
+            outputs = self.call_network(network, observation, action)
         except Exception as error:
             shapes = keras.tree.map_structure(
                 lambda x: str(tuple(x.shape)), self._arrange(network, observation, action)
             )
             raise ValueError(f"`{role}` failed on a batch of two, with shapes {shapes}: {error}") from error
+        if len(network.losses) > sum(weight.regularizer is not None for weight in network.trainable_weights):
+            self._runtime.warn_once(
+                f"`{role}` has activity regularisers or calls `add_loss`, which agents leave out of their losses. "
+                "Weight regularisers count. Add other terms in your own `train_step`."
+            )
+        return outputs
 
     # Masks.
 

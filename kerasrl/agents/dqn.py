@@ -13,8 +13,9 @@ from kerasrl import _checks
 from kerasrl.agents.algorithm import Batch, Logs
 from kerasrl.agents.off_policy import OffPolicyAgent
 from kerasrl.agents.settings import Scheduled, Setting
+from kerasrl.networks.defaults import functional
 from kerasrl.networks.outputs import find_range, flat, require_unbounded, require_width
-from kerasrl.ops import EpsilonGreedy, huber_loss, masked_argmax, quantile_loss, select, weighted_mean
+from kerasrl.ops import Categorical, EpsilonGreedy, huber_loss, masked_argmax, quantile_loss, select, weighted_mean
 from kerasrl.ops.losses import Tensor
 
 _MAX_COMBINATIONS = 1024
@@ -41,6 +42,8 @@ class DQN(OffPolicyAgent):
             overestimation.
         dueling: Splits the default head into a state's value and each action's advantage.
         quantiles: Learns this many quantiles of each return, in place of its mean.
+        conservative_weight: For learning from logged data: pushes down the values of actions that the
+            data does not hold (CQL; Kumar et al., arXiv:2006.04779). 1 is a good start.
         **kwargs: See `OffPolicyAgent`.
     """
 
@@ -50,6 +53,7 @@ class DQN(OffPolicyAgent):
     double = Setting(_checks.flag)
     dueling = Setting(_checks.flag, fixed=True)
     quantiles = Setting(_checks.optional(_checks.integer(2)), fixed=True)
+    conservative_weight = Setting(_checks.non_negative)
 
     def __init__(
         self,
@@ -59,6 +63,7 @@ class DQN(OffPolicyAgent):
         double: bool = True,
         dueling: bool = False,
         quantiles: int | None = None,
+        conservative_weight: float = 0.0,
         **kwargs: Any,
     ) -> None:
         defaults = {"rollout_steps": 64, "batch_size": 64, "updates_per_step": 0.25, "n_step": 3}
@@ -66,6 +71,7 @@ class DQN(OffPolicyAgent):
         self._take_networks(network=network)
         self.epsilon = PolynomialDecay(1.0, 20_000, 0.05) if epsilon is None else epsilon
         self.double, self.dueling, self.quantiles = double, dueling, quantiles
+        self.conservative_weight = conservative_weight
         if network is not None:
             shaping = {"encoder": self.encoder, "hidden_units": self.hidden_units}
             self._refuse_beside("`network`", dueling=dueling, quantiles=quantiles, **shaping)
@@ -121,6 +127,10 @@ class DQN(OffPolicyAgent):
             loss = weighted_mean(losses, data["weight"])
         else:
             loss = self.value_loss(target, taken, data["weight"], huber_loss)
+        if self.conservative_weight:
+            policy = self._greedy(returns, data.get("action_mask"))
+            surprise = -Categorical(policy.values, policy.legal).log_prob(self._combination(data["action"]))
+            loss += self.conservative_weight * weighted_mean(surprise, data["weight"])
         return loss, {"q_value": ops.mean(taken), "priority": ops.abs(target - taken)}
 
     def _returns(self, network: keras.Model, observation: Any, training: bool = False) -> Tensor:
@@ -150,7 +160,7 @@ class DQN(OffPolicyAgent):
         returns = head(count)
         if self.dueling:
             returns = head(1) + returns - ops.mean(returns, axis=1, keepdims=True)
-        return keras.Model(observation, returns, name="network")
+        return functional(observation, returns, name="network")
 
     def _build_optimizers(self) -> None:
         if self.quantiles and self._runtime.loss is not None:

@@ -1,27 +1,22 @@
 """The family of agents that learn from a replay."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from kerasrl import _checks, backend
 from kerasrl.agents.agent import Agent
 from kerasrl.agents.algorithm import Batch
 from kerasrl.agents.settings import Setting
-from kerasrl.memory.prioritized import PrioritizedReplayBuffer
 from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.memory.segment import Segment, Transitions
 from kerasrl.networks.replica import Replica
 from kerasrl.ops.losses import Tensor
-from kerasrl.training.updates import Report, Updates
-
-# One call's samples stay below this, so that a long cycle on images needs no more memory than a short one.
-_BYTES_PER_CALL = 1 << 26
-_UPDATES_PER_CALL = 256
+from kerasrl.training import streams
+from kerasrl.training.replays import ReplayUpdates
+from kerasrl.training.updates import Report
 
 
 class OffPolicyAgent(Agent):
@@ -59,6 +54,9 @@ class OffPolicyAgent(Agent):
     ) -> None:
         super().__init__(**kwargs)
         self.replay = ReplayBuffer() if replay is None else replay
+        if self.replay._intake is not None:
+            raise ValueError("This replay buffer belongs to another agent. Give each agent its own.")
+        self.replay._intake = lambda transitions: streams.extend(self, transitions)
         self.batch_size, self.warmup_steps, self.updates_per_step = batch_size, warmup_steps, updates_per_step
         self.n_step = n_step
         self.target_update_period, self.target_update_rate = target_update_period, target_update_rate
@@ -121,86 +119,29 @@ class OffPolicyAgent(Agent):
     def _learn(self, segment: Segment) -> Report | None:
         rows = segment.transitions()
         self._store(rows, consecutive=True)
-        return self._update(self._take_due_updates(len(rows)), segment.shape)
+        self._owe_updates(len(rows))
+        return self._run_due_updates(segment.shape[0] * segment.shape[1])
 
     def _store(self, rows: Transitions, consecutive: bool) -> None:
         self.replay._add(rows, consecutive)
         self._coder.update(rows.frame)
 
-    def _take_due_updates(self, new_steps: int) -> int:
-        state, replay = self._state, self.replay
-        # A replay that was not saved must fill again, however many steps the agent has lived.
-        ready = replay._added - self.warmup_steps
-        state.debt += max(min(new_steps, ready), 0) * self.updates_per_step
-        due = int(state.debt + 1e-9)
-        state.debt -= due
-        return due
+    def _owe_updates(self, new_steps: int) -> None:
+        # By the replay's count: one that was not saved must fill again, however long the agent has lived.
+        past_warmup = self.replay._added - self.warmup_steps
+        self._state.debt += max(min(new_steps, past_warmup), 0) * self.updates_per_step
 
-    def _updates_for(self, shape: tuple[int, int]) -> Updates:
-        key = ("updates", shape[0] * shape[1], bool(self._state.masked))
-        functions = self._runtime.functions
+    def _run_due_updates(self, cycle: int) -> Report | None:
+        due = int(self._state.debt + 1e-9)
+        self._state.debt -= due
+        return self._updates_for(cycle * self.updates_per_step)(due)
+
+    def _updates_for(self, count: float) -> ReplayUpdates:
+        """The compiled updates for cycles of about `count`."""
+        key, functions = ("updates", math.ceil(count), bool(self._state.masked)), self._runtime.functions
         if key not in functions:
-            batch_bytes = 2 * sum(array.nbytes for array in self._interface.zeros((1,), False)) * self.batch_size
-            most = min(math.ceil(key[1] * self.updates_per_step), _UPDATES_PER_CALL, _BYTES_PER_CALL // batch_bytes)
-            prioritized = isinstance(self.replay, PrioritizedReplayBuffer)
-            functions[key] = Updates(self, self._batches, max(most, 1), self.batch_size if prioritized else 0)
+            functions[key] = ReplayUpdates(self, key[1], type(self).sample_batch is not OffPolicyAgent.sample_batch)
         return functions[key]
 
-    def _update(self, count: int, shape: tuple[int, int]) -> Report | None:
-        updates, total = self._updates_for(shape), None
-        while count > 0:
-            now = min(count, updates.most)
-            count -= now
-            samples = self._sample(now, updates.most)
-            index = samples.pop("index", None)
-            report = updates({"samples": samples}, now)
-            if report.priority is not None and index is not None:
-                self.replay._prioritize(index[: now * self.batch_size], report.priority.ravel())
-            total = report if total is None else total + report
-        return total
-
-    def _sample(self, count: int, most: int) -> Batch:
-        """`most` batches end to end, of which the first `count` will be used."""
-        if type(self).sample_batch is OffPolicyAgent.sample_batch:
-            return self.replay.sample(most * self.batch_size)
-        batches = [self.sample_batch() for _ in range(count)]
-        if (sizes := {len(array) for array in keras.tree.flatten(batches)}) != {self.batch_size}:
-            raise ValueError(f"Expected `sample_batch` to give arrays of {self.batch_size} rows. Received: {sizes}.")
-        return keras.tree.map_structure(_join, *batches, *[batches[0]] * (most - count))
-
     def _trace_updates(self, shape: tuple[int, int]) -> list[str] | None:
-        updates = self._updates_for(shape)
-        rows, interface = (updates.most * self.batch_size,), self._interface
-        samples = {name: np.zeros(rows, np.float32) for name in ("reward", "discount", "weight")}
-        samples["action"] = np.zeros(rows + interface.actions.shape, interface.actions.dtype)
-        leaves, mask = interface.split(interface.zeros(rows, bool(self._state.masked)))
-        for prefix in ("", "next_"):
-            samples[prefix + "observation"] = interface.observations.nest(leaves)
-            if mask is not None:
-                samples[prefix + "action_mask"] = mask
-        try:
-            updates.trace({"samples": samples})
-        except KeyError:
-            # `train_step` wants a key that the user's `sample_batch` will add.
-            if type(self).sample_batch is OffPolicyAgent.sample_batch:
-                raise
-        return updates.names
-
-    def _batches(self, inputs: dict[str, Any]) -> Callable[[Any], Batch]:
-        samples = keras.tree.map_structure(
-            lambda x: ops.reshape(x, (-1, self.batch_size, *x.shape[1:])), inputs["samples"]
-        )
-
-        def batch_at(index: Any) -> Batch:
-            data = keras.tree.map_structure(lambda x: x[index], samples)
-            for name in ("observation", "next_observation"):
-                data[name] = self._coder.encode(self._interface.observations.flatten(data[name]))
-            data["reward"], data["action"] = self._scale_rewards(data["reward"]), self._to_actor_units(data["action"])
-            return data
-
-        return batch_at
-
-
-def _join(*arrays: Any) -> np.ndarray:
-    joined = np.concatenate(arrays)
-    return joined.astype(np.float32) if joined.dtype == np.float64 else joined
+        return self._updates_for(shape[0] * shape[1] * self.updates_per_step).trace_on_example()

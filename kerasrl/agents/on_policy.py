@@ -16,7 +16,7 @@ from kerasrl.memory.segment import Segment
 from kerasrl.networks import actor_critic
 from kerasrl.ops import Categorical, Distribution, Normal
 from kerasrl.ops.losses import Tensor
-from kerasrl.training.rollouts import RolloutUpdates
+from kerasrl.training.rollouts import RolloutUpdates, UnrollUpdates
 from kerasrl.training.updates import Report
 
 
@@ -115,7 +115,8 @@ class OnPolicyAgent(Agent):
         options = {"action_mask": data["action_mask"]} if "action_mask" in data else {}
         if self._state_size:
             options |= {"state": data["initial_state"], "episode_start": data["episode_start"]}
-        return self._policy_and_value(data["observation"], options, training=True)
+        with self._one_pass(training=True, time=data["weight"].shape[1] if len(data["weight"].shape) > 1 else None):
+            return self._policy_and_value(data["observation"], options)
 
     def _default_optimizer(self) -> keras.Optimizer:
         return keras.optimizers.Adam(1e-3, epsilon=1e-5, global_clipnorm=0.5)
@@ -124,29 +125,26 @@ class OnPolicyAgent(Agent):
         """How many passes to make over a rollout of `rows` steps or sequences, and in how many batches each."""
         return 1, 1
 
-    def _policy_and_value(
-        self, observation: Any, options: dict[str, Any], training: bool
-    ) -> tuple[Distribution, Tensor]:
-        with self._one_pass(training):
-            return self.policy(observation, **options), self.state_value(observation, **options)
+    def _policy_and_value(self, observation: Any, options: dict[str, Any]) -> tuple[Distribution, Tensor]:
+        return self.policy(observation, **options), self.state_value(observation, **options)
 
     def _policy_and_state(self, observation: Any, options: dict[str, Any]) -> tuple[Distribution, Any]:
-        with self._one_pass(training=False):
+        with self._one_pass():
             policy = self.policy(observation, **options)
             return policy, self._form.next_state(self, observation, options["state"]) if self._state_size else None
 
     @contextlib.contextmanager
-    def _one_pass(self, training: bool) -> Iterator[None]:
-        self._pass.outputs, self._pass.training = [], training
+    def _one_pass(self, training: bool = False, time: int | None = None) -> Iterator[None]:
+        self._pass.outputs, self._pass.training, self._pass.time = [], training, time
         try:
             yield
         finally:
-            self._pass.outputs, self._pass.training = None, False
+            self._pass.outputs, self._pass.training, self._pass.time = None, False, None
 
     def _updates_for(self, shape: tuple[int, int]) -> RolloutUpdates:
         key, functions = ("updates", shape, bool(self._state.masked)), self._runtime.functions
         if key not in functions:
-            functions[key] = RolloutUpdates(self, shape)
+            functions[key] = (UnrollUpdates if self._UNROLLS else RolloutUpdates)(self, shape)
         return functions[key]
 
     def _trace_updates(self, shape: tuple[int, int]) -> list[str] | None:

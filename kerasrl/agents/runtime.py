@@ -1,5 +1,6 @@
 """What an agent holds between calls and does not save. A plain object, so that Keras does not track it."""
 
+import threading
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,9 +29,13 @@ class Runtime:
 
     # Compiled functions, and the tensors that stand for live values while one is traced.
     functions: dict[Any, Any] = field(default_factory=dict)
-    traced: dict[str, Any] | None = None
+    _thread: threading.local = field(default_factory=threading.local)
     scalars: tuple[Any, np.ndarray] | None = None
+
+    # Behind `act` and `observe`. `draws` holds exploring actions that the Box clipped, by their observation.
     explorer: Any = None
+    streams: Any = None
+    draws: dict[int, np.ndarray] = field(default_factory=dict)
 
     # Between `fit` and checkpoints. `stand_ins` maps local folders to the URLs that they stand for.
     position: Any = None
@@ -40,6 +45,15 @@ class Runtime:
 
     large_values: dict[str, str] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
+
+    @property
+    def traced(self) -> dict[str, Any] | None:
+        # By thread, since one may act while another traces or runs an update.
+        return getattr(self._thread, "traced", None)
+
+    @traced.setter
+    def traced(self, tensors: dict[str, Any] | None) -> None:
+        self._thread.traced = tensors
 
     def locate(self, path: Any) -> str:
         for folder, url in self.stand_ins.items():

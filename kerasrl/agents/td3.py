@@ -10,6 +10,7 @@ from kerasrl import _checks
 from kerasrl.agents.algorithm import Batch, Logs
 from kerasrl.agents.ddpg import DDPG
 from kerasrl.agents.settings import Scheduled, Setting
+from kerasrl.ops import weighted_mean
 from kerasrl.ops.losses import Tensor
 
 # The paper clips the target's noise at 0.5 for a standard deviation of 0.2.
@@ -32,6 +33,8 @@ class TD3(DDPG):
         policy_delay: Critic updates for each update of the actor and the targets.
         target_noise: The standard deviation of the noise on the target action, in [-1, 1] units. A
             number or a schedule.
+        cloning_weight: For learning from logged data: keeps the actor near the data's actions (TD3+BC;
+            Fujimoto and Gu, arXiv:2106.06860). The paper's setting is 0.4.
         **kwargs: See `DDPG`.
     """
 
@@ -39,10 +42,13 @@ class TD3(DDPG):
 
     policy_delay = Setting(_checks.count)
     target_noise = Scheduled(_checks.non_negative)
+    cloning_weight = Setting(_checks.non_negative)
 
-    def __init__(self, *, policy_delay: int = 2, target_noise: Any = 0.2, **kwargs: Any) -> None:
+    def __init__(
+        self, *, policy_delay: int = 2, target_noise: Any = 0.2, cloning_weight: float = 0.0, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.policy_delay, self.target_noise = policy_delay, target_noise
+        self.policy_delay, self.target_noise, self.cloning_weight = policy_delay, target_noise, cloning_weight
 
     def train_step(self, data: Batch) -> Logs:
         following = data["next_observation"]
@@ -56,6 +62,16 @@ class TD3(DDPG):
         self.update_targets(when=(self.updates + 1) % math.lcm(self.policy_delay, self.target_update_period) == 0)
         # NaN keeps the skipped updates out of the mean.
         return {"loss": logs["critic_loss"] + actor_loss, "actor_loss": ops.where(due, actor_loss, math.nan), **logs}
+
+    def _actor_loss(self, data: Batch) -> Tensor:
+        if not self.cloning_weight:
+            return super()._actor_loss(data)
+        action = self._action_of(self.actor, data["observation"], training=True)
+        value = self._value_of(self.critic, data["observation"], action)
+        # Values are scaled to size 1, so that one weight suits rewards of any size.
+        value /= ops.stop_gradient(ops.mean(ops.abs(value))) + 1e-8
+        distance = ops.mean(ops.square(self._range.to_unit(action) - self._range.to_unit(data["action"])), axis=1)
+        return weighted_mean(self.cloning_weight * distance - value, data["weight"])
 
     def _smoothed(self, observation: Any) -> Tensor:
         action = self._range.to_unit(self._action_of(self.target_actor, observation))

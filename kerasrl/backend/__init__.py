@@ -18,6 +18,7 @@ _active = importlib.import_module(f"kerasrl.backend.on_{keras.backend.backend()}
 
 Function = _active.Function
 Inference = _active.Inference
+argmax = _active.argmax
 gradients = _active.gradients
 loop = _active.loop
 when = _active.when

@@ -84,7 +84,7 @@ class NumpyProgram:
             self._slots[name] = self._slots[op.inputs[0].name]
         else:
             function = translate(op)
-            arguments = [self._slots[tensor.name] for tensor in _inputs(op)]
+            arguments = [self._slots[tensor.name] for tensor in op.inputs]
             attributes = tuple(sorted((k, v.SerializeToString()) for k, v in op.node_def.attr.items()))
             result = self._emit((op.type, attributes), function, arguments)
             if op.type not in ("Split", "SplitV", "Unpack"):
@@ -132,21 +132,5 @@ def _needed(graph: Any) -> list[Any]:
     needed = {tensor.op.name for tensor in graph.outputs}
     for op in reversed(ops):
         if op.name in needed:
-            needed.update(tensor.op.name for tensor in _inputs(op))
+            needed.update(tensor.op.name for tensor in op.inputs)
     return [op for op in ops if op.name in needed]
-
-
-def _inputs(op: Any) -> list[Any]:
-    inputs = list(op.inputs)
-    if op.type == "ArgMax" and _orders_zeros(inputs[0].op):
-        inputs[0] = inputs[0].op.inputs[2]
-    return inputs
-
-
-def _orders_zeros(op: Any) -> bool:
-    """Whether `op` is the end of the six ops with which Keras's argmax ranks -0.0 below 0.0."""
-    for kind, index in (("SelectV2", 0), ("LogicalAnd", 1), ("Less", 0), ("BitwiseAnd", 0)):
-        if op.type != kind:
-            return False
-        op = op.inputs[index].op
-    return bool(op.type == "Bitcast")

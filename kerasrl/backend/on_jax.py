@@ -18,6 +18,10 @@ def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
+def argmax(values: Any) -> Any:
+    return jax.numpy.argmax(values, axis=-1)
+
+
 def gradients(fn: Callable[[], Any], variables: Sequence[Any], state: Sequence[Any]) -> tuple[Any, list[Any]]:
     """For `loss, aux = fn()`: `aux`, and the gradients of `loss`."""
     chosen = {id(variable) for variable in variables}

@@ -19,6 +19,11 @@ def has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
 
+def argmax(values: Any) -> Any:
+    """Along the last axis. Keras's adds six ops to rank -0.0 below 0.0, which LiteRT and ONNX do not have."""
+    return tf.argmax(values, axis=-1, output_type=tf.int32)
+
+
 def gradients(fn: Callable[[], Any], variables: Sequence[Any], state: Sequence[Any]) -> tuple[Any, list[Any]]:
     """For `loss, aux = fn()`: `aux`, and the gradients of `loss`."""
     watched = [variable.value for variable in variables]

@@ -1,5 +1,6 @@
 """The callbacks that Keras lacks."""
 
+from kerasrl.callbacks.record_video import RecordVideo
 from kerasrl.callbacks.stop_at import StopAt
 
-__all__ = ["StopAt"]
+__all__ = ["RecordVideo", "StopAt"]

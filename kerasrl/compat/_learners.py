@@ -44,7 +44,7 @@ class Learner(OffPolicyAgent):
     def learn(self, step: int) -> dict[str, float]:
         """Runs one update, and returns its logs."""
         self._state.steps = step
-        report = self._update(1, (1, 1))
+        report = self._updates_for(1)(1)
         assert report is not None
         if report.diverged:
             raise FloatingPointError(diagnosis.explain_divergence(self))

@@ -1,7 +1,6 @@
-"""From whatever a user passes as `env` to a pool."""
+"""Pools of environments in this process."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import gymnasium
@@ -14,33 +13,6 @@ from kerasrl.envs.vector import VectorPool, vector_size
 
 # The observation and action spaces to assume for an environment that declares none.
 Fallback = tuple[gymnasium.Space | None, gymnasium.Space | None]
-
-
-def open_pool(
-    env: Any,
-    fallback: Fallback,
-    *,
-    num_envs: int | None = None,
-    default_num_envs: int = 1,
-    workers: int = 0,
-    max_steps: int | None = None,
-) -> Pool:
-    if is_instance(env):
-        if num_envs not in (None, vector_size(env) or 1) or workers:
-            raise ValueError(
-                "`num_envs` and `workers` need an id or a function that makes the environment, as in "
-                f"`fit(lambda: MyEnv(), num_envs=8)`. Received an environment that is already made: {env!r}."
-            )
-        return _pool_of([env], fallback, max_steps, owned=False)
-    if isinstance(env, str):
-        # The user's limit replaces the id's own, so it may be longer.
-        env = partial(gymnasium.make, env, max_episode_steps=max_steps)
-    if not callable(env):
-        raise TypeError(
-            "Expected `env` to be a Gymnasium id, an object with `reset` and `step`, or a function that "
-            f"makes one. Received: {env!r:.200}."
-        )
-    return make_pool(env, fallback, num_envs, default_num_envs, max_steps)
 
 
 def is_instance(env: Any) -> bool:
@@ -62,14 +34,14 @@ def make_pool(
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
             envs = []
             raise ValueError("The `env` function returned one object twice. Make a new environment in each call.")
-        return _pool_of(envs, fallback, max_steps, owned=True)
+        return pool_of(envs, fallback, max_steps, owned=True)
     except BaseException:
         for env in envs:
             getattr(env, "close", lambda: None)()
         raise
 
 
-def _pool_of(envs: list[Any], fallback: Fallback, max_steps: int | None, owned: bool) -> Pool:
+def pool_of(envs: list[Any], fallback: Fallback, max_steps: int | None, owned: bool) -> Pool:
     env = envs[0]
     prefix = "single_" if vector_size(env) else ""
     if not prefix and hasattr(env, "step_async"):

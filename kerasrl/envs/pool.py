@@ -52,6 +52,7 @@ class Pool:
     Attributes:
         use_masks: Set before `reset`: whether to look for action masks.
         masked: Set by `reset`: whether frames end with a mask.
+        info_keys: The entries of final infos that will be read, or None for all of every info.
         time_limited: Whether episodes are known to end.
     """
 
@@ -60,6 +61,7 @@ class Pool:
     use_masks = True
     masked = False
     time_limited = False
+    info_keys: Sequence[str] | None = None
 
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
         """Starts new episodes, environment `i` with `seed + i`.

@@ -1,14 +1,25 @@
 """A user's vector environment, in any of the three autoreset modes."""
 
+import copy
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from kerasrl.envs.interface import Frame, Interface, as_rewards
 from kerasrl.envs.observations import BadValue
 from kerasrl.envs.pool import End, Pool, Step, missing_mask
+
+
+class _CopiesFinal(gymnasium.Wrapper):
+    """Same-step autoreset keeps the final observation by reference, where an in-place `reset` would change it."""
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return (copy.deepcopy(result[0]), *result[1:]) if result[2] or result[3] else result
 
 
 class VectorPool(Pool):
@@ -26,6 +37,12 @@ class VectorPool(Pool):
                 f"`max_episode_steps` must reset single environments, which {type(self._base).__name__} "
                 "cannot do. Give the limit to the vector environment when you make it."
             )
+
+        self._singles: list[Any] = []
+        if isinstance(self._base, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
+            self._singles, self._base.envs = self._base.envs, list(map(_CopiesFinal, self._base.envs))
+        # Ends in a row whose final observation was the next episode's first.
+        self._echoes = 0
 
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
         observation, info = self.env.reset(seed=seed)
@@ -58,6 +75,8 @@ class VectorPool(Pool):
         for row in np.flatnonzero(ended).tolist():
             if same_step and by_env[row]:
                 final, final_info = self._final(info, row)
+                if isinstance(self._base, AsyncVectorEnv):
+                    self._watch_for_echoes(final, frame, row)
             else:
                 final, final_info = [array[row : row + 1].copy() for array in frame], _row_info(info, row)
             ends.append(End(row, bool(terminated[row]), final, final_info))
@@ -65,15 +84,28 @@ class VectorPool(Pool):
         self._resetting = by_env if ends and self._mode is AutoresetMode.NEXT_STEP else None
         if ends and (manual := ended if self._mode is AutoresetMode.DISABLED else ended & ~by_env).any():
             frame = [array.copy() for array in frame]
-            fresh = self._frame(*self.env.reset(options={"reset_mask": manual.copy()}), manual)
+            first, first_info = self.env.reset(options={"reset_mask": manual.copy()})
+            fresh = self._frame(first, first_info, manual)
             self.interface.check(fresh, manual)
             for array, new in zip(frame, fresh):
                 array[manual] = new[manual]
         return Step(frame, reward, ends, lambda row: _row_info(info, row), valid)
 
     def close(self) -> None:
+        if self._singles:
+            self._base.envs = self._singles
         if self._owned:
             self.env.close()
+
+    def _watch_for_echoes(self, final: Frame, frame: Frame, row: int) -> None:
+        echo = all(np.array_equal(last[0], first[row]) for last, first in zip(final, frame))
+        self._echoes = self._echoes + 1 if echo else 0
+        if self._echoes == 10:
+            warnings.warn(
+                "Ten episodes in a row ended on the observation that the next began with. If your environment "
+                "changes its observation in place, AsyncVectorEnv is losing the final one: return a copy.",
+                stacklevel=2,
+            )
 
     def _frame(self, observation: Any, info: Mapping[str, Any], live: np.ndarray) -> Frame:
         mask = None

@@ -49,6 +49,10 @@ def rows_equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (first == second).all(axis=tuple(range(1, first.ndim)))
 
 
+def frames_equal(first: Frame, second: Frame) -> np.ndarray:
+    return np.all([rows_equal(a, b) for a, b in zip(first, second)], axis=0)
+
+
 class FrameStore:
     def __init__(self, capacity: int, example: Frame, stackings: list[Stacking | None]) -> None:
         self.stackings = stackings

@@ -63,6 +63,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         persist: Whether the agent's files include the steps.
     """
 
+    _highest: float
+
     def __init__(self, capacity: int = 100_000, *, alpha: float = 0.6, beta: float = 0.5, persist: bool = True) -> None:
         super().__init__(capacity, persist=persist)
         self.alpha: float = _checks.fraction("alpha", alpha)
@@ -88,7 +90,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def _allocate(self, example: Frame, stackings: list[Stacking | None]) -> None:
         super()._allocate(example, stackings)
         self._tree = SumTree(self.capacity)
-        self._highest: float = 1.0
+        self._highest = 1.0
 
     def _on_add(self, slots: np.ndarray) -> None:
         self._tree.set(slots, self._highest)

@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasrl import _checks
 from kerasrl.envs.interface import Frame, Interface
-from kerasrl.memory.frames import FrameStore, Stacking, find_stacking, rows_equal, slot_parts
+from kerasrl.memory.frames import FrameStore, Stacking, find_stacking, frames_equal, slot_parts
 from kerasrl.memory.limits import require_memory
 from kerasrl.memory.segment import Transitions
 
@@ -36,6 +36,8 @@ class ReplayBuffer:
         self.capacity: int = _checks.count("capacity", capacity)
         self.persist: bool = _checks.flag("persist", persist)
         self._interface: Interface | None = None
+        # Set by the agent that takes this buffer.
+        self._intake: Callable[[Any], None] | None = None
         self._clear()
 
     def __len__(self) -> int:
@@ -59,6 +61,19 @@ class ReplayBuffer:
             raise ValueError(f"Expected `index` to list whole numbers below {len(self)}. Received: {index}.")
         return self._gather(index.astype(np.int64))
 
+    def extend(self, transitions: Any) -> None:
+        """Adds logged steps, checked as live ones are. If one is bad, none is added.
+
+        Args:
+            transitions: A Minari dataset, or a dict of arrays with a row for each step: `observation`,
+                `action`, `reward`, `next_observation`, `terminated`, and optionally `truncated`,
+                `action_mask` and `next_action_mask`. An n-step window runs on to the next row only if
+                that starts where this one ended.
+        """
+        if self._intake is None:
+            raise ValueError("Give the buffer to an agent first, as in `kerasrl.DQN(replay=buffer)`.")
+        self._intake(transitions)
+
     def get_config(self) -> dict[str, Any]:
         return {"capacity": self.capacity, "persist": self.persist}
 
@@ -68,8 +83,6 @@ class ReplayBuffer:
 
     def _bind(self, interface: Interface, rng: np.random.Generator, horizon: Callable[[], tuple[float, int]]) -> None:
         """Joins an agent. `horizon` gives its present `gamma` and `n_step`."""
-        if self._interface not in (None, interface):
-            raise ValueError("This replay buffer belongs to another agent. Give each agent its own.")
         frame = interface.zeros((1,), masked=False)
         # The best case, since only real steps show whether images are stacked.
         self._require_memory(frame, [find_stacking(array, array) for array in frame], interface)
@@ -135,7 +148,7 @@ class ReplayBuffer:
         pairs = ~changes[1:-1] & ~rows.ended[order[:-1]]
         earlier, later = order[:-1][pairs], order[1:][pairs]
         if not consecutive:
-            chained = _frames_equal([a[earlier] for a in rows.next_frame], [a[later] for a in rows.frame])
+            chained = frames_equal([a[earlier] for a in rows.next_frame], [a[later] for a in rows.frame])
             earlier, later = earlier[chained], later[chained]
         loose = np.ones(len(rows), bool)
         loose[earlier] = False
@@ -148,7 +161,7 @@ class ReplayBuffer:
         held = previous >= max(self._added + len(rows) - self.capacity, 0)
         previous, firsts = previous[held] % self.capacity, firsts[held]
         if not consecutive:
-            chained = _frames_equal(frames.read(frames.link[previous]), [a[firsts] for a in rows.frame])
+            chained = frames_equal(frames.read(frames.link[previous]), [a[firsts] for a in rows.frame])
             previous, firsts = previous[chained], firsts[chained]
         frames.release(frames.link[previous])
         frames.link[previous] = slots[firsts]
@@ -214,7 +227,3 @@ class ReplayBuffer:
             self._clear()
             raise
         self._frames.find_free_rows(len(self))
-
-
-def _frames_equal(first: Frame, second: Frame) -> np.ndarray:
-    return np.all([rows_equal(a, b) for a, b in zip(first, second)], axis=0)

@@ -34,10 +34,8 @@ class Transitions:
         return len(self.reward)
 
     def __getitem__(self, rows: Any) -> "Transitions":
-        return Transitions(**{
-            name: [array[rows] for array in value] if isinstance(value, list) else value[rows]
-            for name, value in vars(self).items()
-        })  # fmt: skip
+        parts: list[Any] = [[a[rows] for a in v] if isinstance(v, list) else v[rows] for v in vars(self).values()]
+        return Transitions(*parts)
 
 
 class Segment:
@@ -57,6 +55,8 @@ class Segment:
         self.valid = np.ones(shape, bool)
         self.states = np.zeros((length + 1, width, state_size), np.float32) if state_size else None
         self.finals: list[Final] = []
+        # For unrolls: each action's log-probability, and the update count of the weights that chose it.
+        self.log_prob, self.version = np.zeros(shape, np.float32), np.zeros(shape, np.int64)
         # Which environment each column is.
         self.streams = np.arange(width)
 
@@ -68,6 +68,12 @@ class Segment:
         self.ended[final.time, final.column] = True
         self.terminated[final.time, final.column] = terminated
         self.finals.append(final)
+
+    def copy_column(self, column: int, source: "Segment", source_column: int, finals: list[Final]) -> None:
+        for ours, theirs in zip(self._arrays(), source._arrays()):
+            ours[:, column] = theirs[:, source_column]
+        self.streams[column] = source.streams[source_column]
+        self.finals += [Final(final.time, column, final.frame, final.state) for final in finals]
 
     def next_frames(self) -> Frame:
         """What each step led to."""
@@ -89,6 +95,10 @@ class Segment:
             self.streams[None].repeat(length, axis=0).ravel(),
         )
         return rows if len(self) == length * width else rows[self.valid.ravel()]
+
+    def _arrays(self) -> list[np.ndarray]:
+        steps = [self.action, self.reward, self.terminated, self.ended, self.valid, self.log_prob, self.version]
+        return [*self.frames, *steps, *([] if self.states is None else [self.states])]
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

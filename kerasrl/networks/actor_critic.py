@@ -2,25 +2,29 @@
 
 import math
 import re
+import threading
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 from keras import layers, ops
 
-from kerasrl.networks.defaults import NetworkFactory
+from kerasrl.networks.defaults import NetworkFactory, functional
 from kerasrl.networks.outputs import Range, find_range, flat, require_width
 from kerasrl.networks.recurrent import RecurrentNetwork
 
 _RANDOM_LAYERS = (layers.Dropout, layers.GaussianNoise, layers.GaussianDropout, layers.BatchNormalization)
 
 
-@dataclass
-class Pass:
-    """While `outputs` is a list, a joint network runs once for each observation, whoever asks."""
+class Pass(threading.local):
+    """While `outputs` is a list, a joint network runs once for each observation, whoever asks.
+
+    With `time`, observations have the leading shape `[batch, time]`.
+    """
 
     outputs: list[tuple[Any, Any]] | None = None
     training: bool = False
+    time: int | None = None
 
 
 @dataclass
@@ -42,7 +46,7 @@ class Form:
     def policy_output(self, agent: keras.Model, observation: Any, memory: dict[str, Any]) -> Any:
         """Logits, or the mean action."""
         if agent.network is None:
-            output = flat(agent.call_network(agent.actor, observation))
+            output = _run(agent, agent.actor, observation)[0]
         else:
             output = self._joint(agent, observation, memory)[0]
         found, actions = self.output_range, self.actions
@@ -58,7 +62,7 @@ class Form:
         if agent.network is not None:
             return self._joint(agent, observation, memory)[1][..., 0]
         training = agent._pass.training and self.critic_trains
-        return flat(agent.call_network(agent.critic, observation, training=training))[:, 0]
+        return _run(agent, agent.critic, observation, training)[0][..., 0]
 
     def next_state(self, agent: keras.Model, observation: Any, state: Any) -> Any:
         return self._joint(agent, observation, {"state": state})[2]
@@ -71,7 +75,7 @@ class Form:
         if memory:
             outputs = agent.network(observation, **memory, training=False)
         else:
-            outputs = list(map(flat, keras.tree.flatten(agent.call_network(agent.network, observation))))
+            outputs = _run(agent, agent.network, observation)
             outputs = outputs[::-1] if self.value_first else outputs
         if known is not None:
             known.append((observation, outputs))
@@ -114,16 +118,25 @@ def build(agent: keras.Model, factory: NetworkFactory, actions: Any) -> Form:
     return form
 
 
+def _run(agent: keras.Model, model: keras.Model, observation: Any, training: bool = False) -> list[Any]:
+    """Each of a model's outputs, with one axis after the observation's leading ones."""
+    time = agent._pass.time
+    if time:
+        observation = keras.tree.map_structure(lambda x: ops.reshape(x, (-1, *x.shape[2:])), observation)
+    outputs = map(flat, keras.tree.flatten(agent.call_network(model, observation, training=training)))
+    return [ops.reshape(output, (-1, time, output.shape[-1])) if time else output for output in outputs]
+
+
 def _make_missing(agent: keras.Model, factory: NetworkFactory, width: int) -> None:
     if agent.actor is None and agent.critic is None:
         observation = factory.observation()
         features = factory.features(observation)
         policy = factory.head(width, gain=0.01)(factory.hidden(features))
         value = factory.head(1)(factory.hidden(features))
-        agent.actor = keras.Model(observation, policy, name="actor")
-        agent.critic = keras.Model(observation, value, name="critic")
+        agent.actor = functional(observation, policy, name="actor")
+        agent.critic = functional(observation, value, name="critic")
         if factory.encoder is not None:
-            agent.network = keras.Model(observation, [policy, value], name="network")
+            agent.network = functional(observation, [policy, value], name="network")
     elif agent.actor is None:
         agent.actor = factory.model("actor", width, gain=0.01)
     elif agent.critic is None:

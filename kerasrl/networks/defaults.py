@@ -1,6 +1,7 @@
 """The networks that an agent makes when the user brings none."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,17 +38,17 @@ class NetworkFactory:
 
     def observation(self) -> Any:
         """New symbolic inputs, nested like the space."""
-        observations = self._coder.observations
-        return observations.nest([
-            keras.Input(coded_shape(leaf, coding), dtype=leaf.dtype.name if coding == "integer" else "float32", name=leaf.name)
-            for leaf, coding in zip(observations.leaves, self._coder.codings)
-        ])  # fmt: skip
+        observations, inputs = self._coder.observations, []
+        for leaf, coding in zip(observations.leaves, self._coder.codings):
+            dtype = leaf.dtype.name if coding == "integer" else "float32"
+            inputs.append(keras.Input(coded_shape(leaf, coding), dtype=dtype, name=leaf.name.replace("/", "_")))
+        return observations.nest(inputs)
 
     def features(self, observation: Any) -> Any:
         """One vector for each observation."""
         if self.encoder is None and any(map(wants_convolution, self._coder.observations.leaves)):
             inputs = self.observation()
-            self.encoder = keras.Model(inputs, self._join(inputs), name="encoder")
+            self.encoder = functional(inputs, self._join(inputs), name="encoder")
         if self.encoder is None:
             return self._join(observation)
         return _concatenate(keras.tree.flatten(self.encoder(self._arrange(self.encoder, observation))))
@@ -68,13 +69,13 @@ class NetworkFactory:
         """From the observation to `width` outputs."""
         observation = self.observation()
         x = self.hidden(self.features(observation))
-        return keras.Model(observation, self.head(width, activation, gain)(x), name=name)
+        return functional(observation, self.head(width, activation, gain)(x), name=name)
 
     def action_critic(self, name: str | None, action_width: int, width: int, activation: str | None) -> keras.Model:
         """From `[observation, action]` to `width` outputs."""
         observation, action = self.observation(), keras.Input((action_width,), name="action")
         x = self.hidden(_concatenate([self.features(observation), action]), always=True)
-        return keras.Model([observation, action], self.head(width, activation)(x), name=name)
+        return functional([observation, action], self.head(width, activation)(x), name=name)
 
     def initializer(self, gain: float) -> keras.Initializer:
         seed = int(self.rng.integers(2**31))
@@ -96,6 +97,13 @@ class NetworkFactory:
         # An orthogonal matrix the size of a CNN's dense layer takes seconds to draw, and learns no better.
         seed = int(self.rng.integers(2**31))
         return keras.initializers.VarianceScaling(2 if self._orthogonal else 1, seed=seed)
+
+
+def functional(inputs: Any, outputs: Any, name: str | None) -> keras.Model:
+    with warnings.catch_warnings():
+        # Inputs are named by their whole path, since a bare key could clash with a layer's name.
+        warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
+        return keras.Model(inputs, outputs, name=name)
 
 
 class _OneHot(keras.Layer):

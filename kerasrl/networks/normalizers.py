@@ -97,6 +97,14 @@ class RewardScaler(keras.Layer):
         open_returns.update(zip(streams, running.tolist()))
         self.moments.update(returns[segment.valid])
 
+    def update_from(self, rewards: np.ndarray, breaks: np.ndarray, gamma: float) -> None:
+        """From logged steps, where `breaks` marks each that the next does not follow."""
+        returns, running = np.empty(len(rewards)), 0.0
+        for row, (reward, broke) in enumerate(zip(rewards.tolist(), breaks.tolist())):
+            returns[row] = running = gamma * running + reward
+            running *= not broke
+        self.moments.update(returns)
+
 
 def coded_shape(leaf: Leaf, coding: Coding) -> tuple[int, ...]:
     return (int(leaf.sizes.sum()),) if leaf.sizes is not None and coding == "coded" else leaf.shape

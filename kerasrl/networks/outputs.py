@@ -99,7 +99,8 @@ def find_range(run: Callable[[], Any], variables: Sequence[Any]) -> Range:
         # An output that missed one of its bounds in every draw takes the bounds of the others.
         missed = high - low < 1e-3 * np.maximum(np.abs(high), np.abs(low)) + 1e-6
         low, high = np.where(missed, low.min(), low), np.where(missed, high.max(), high)
-        return Range(*(np.where(np.abs(end) < 1e-6, 0, end).astype(np.float32) for end in (low, high)))
+        low, high = (np.where(np.abs(end) < 1e-6, 0, end).astype(np.float32) for end in (low, high))
+        return Range(low, high)
     return Range.of(0 if low.min() >= 0 else -np.inf, np.inf, width)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from kerasrl.networks.defaults import NetworkFactory
+from kerasrl.networks.defaults import NetworkFactory, functional
 
 
 class TwinGRUCell(keras.Layer):
@@ -49,7 +49,7 @@ class RecurrentNetwork(keras.Model):
         observation = factory.observation()
         features = factory.features(observation)
         projections = [factory.head(3 * units)(factory.hidden(features)) for _ in range(2)]
-        self.trunk = keras.Model(observation, ops.concatenate(projections, axis=1), name="trunk")
+        self.trunk = functional(observation, ops.concatenate(projections, axis=1), name="trunk")
         self.gru = layers.RNN(TwinGRUCell(units, factory), return_sequences=True, dtype="float32")
         self.policy_head, self.value_head = factory.head(policy_width, gain=0.01), factory.head(1)
         self.gru.build((None, None, 6 * units + 1))

@@ -37,7 +37,7 @@ class Replica(keras.Model):
     ) -> None:
         super().__init__(name=name, dtype="float32", autocast=False)
         theirs = source.link if isinstance(source, Replica) else _Link(source, source.weights)
-        self.link = _Link(theirs.origin, [])
+        self.link: _Link = _Link(theirs.origin, [])
         kept = {id(variable) for variable in shared}
         for index, weight in enumerate(theirs.stand_ins):
             if id(weight) in kept:

@@ -50,10 +50,10 @@ class Categorical(Distribution):
         self._sizes = sizes
 
     def mode(self) -> Tensor:
-        return ops.argmax(self._by_factor(self._logits), axis=-1)
+        return masked_argmax(self._by_factor(self._logits))
 
     def sample(self, noise: Tensor) -> Tensor:
-        return ops.argmax(self._by_factor(self._logits + noise[..., : self._logits.shape[-1]]), axis=-1)
+        return masked_argmax(self._by_factor(self._logits + noise[..., : self._logits.shape[-1]]))
 
     def log_prob(self, action: Tensor) -> Tensor:
         return self._joint(select(self._log_probs(), action))

@@ -4,6 +4,8 @@ from typing import Any
 
 from keras import ops
 
+from kerasrl import backend
+
 Tensor = Any
 
 # Below any real value or logit, yet finite, so that a probability of 0 times it is 0.
@@ -39,7 +41,7 @@ def select(values: Tensor, index: Tensor) -> Tensor:
 
 def masked_argmax(values: Tensor, mask: Tensor | None = None) -> Tensor:
     """The index of the highest value among the legal ones."""
-    return ops.argmax(values if mask is None else ops.where(mask, values, ILLEGAL), axis=-1)
+    return backend.argmax(values if mask is None else ops.where(mask, values, ILLEGAL))
 
 
 def huber_loss(errors: Tensor, delta: float = 1.0) -> Tensor:

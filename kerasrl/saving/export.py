@@ -12,9 +12,9 @@ from kerasrl.saving import checkpoint, files
 
 def export(agent: keras.Model, path: str, format: str, serve: Callable[..., tuple[Any, Any]]) -> None:
     """`serve(leaves, mask, state, noise)` gives the actions and the next state."""
-    _checks.one_of("tf_saved_model")("format", format)
+    _checks.one_of("tf_saved_model", "litert", "onnx")("format", format)
     # Imported here, since training on JAX must not load TensorFlow.
-    from kerasrl.backend.saved_model import write_saved_model
+    from kerasrl.backend.serving import Servable
 
     interface = agent._interface
     actions = interface.actions
@@ -35,4 +35,4 @@ def export(agent: keras.Model, path: str, format: str, serve: Callable[..., tupl
     noise = ("gumbel" if actions.discrete else "normal", actions.noise_width)
     checkpoint.require_writable(agent, path, overwrite=True)
     with files.writing(path, make_parents=True) as staged:
-        write_saved_model(str(staged), policy, inputs, inner_dtypes, actions.space.dtype, noise)
+        Servable(policy, inputs, inner_dtypes, actions.space.dtype, noise).write(staged, format)

@@ -136,6 +136,7 @@ def restore_state(agent: keras.Model, store: Mapping[str, Any], header: dict[str
     for name in _PLAIN:
         setattr(state, name, header["state"][name])
     state.rng.bit_generator.state, state.user_rng.bit_generator.state = header["random"]
+    runtime.streams = None
     runtime.loaded_position = header["position"] and (header["position"], best)
 
 

@@ -63,7 +63,7 @@ class Explorer:
     """
 
     def __init__(self, agent: keras.Model, width: int, rng: np.random.Generator) -> None:
-        self._agent, self._actions, self._rng = agent, agent._interface.actions, rng
+        self._agent, self._actions, self.rng = agent, agent._interface.actions, rng
         self.state = np.zeros((width, agent._state_size), np.float32) if agent._state_size else None
         self._drift = np.zeros((width, self._actions.noise_width), np.float32)
 
@@ -78,7 +78,7 @@ class Explorer:
 
     def choose(self, frame: Frame, ids: Ids = ALL) -> np.ndarray:
         if self._policy is None:
-            return self._actions.random(self._rng, len(frame[0]), frame[-1] if self._masked else None)
+            return self._actions.random(self.rng, len(frame[0]), frame[-1] if self._masked else None)
         if self._samples:
             frame = [*frame, self._next_noise(len(frame[0]), ids)]
         if self.state is None:
@@ -97,7 +97,7 @@ class Explorer:
 
     def _next_noise(self, rows: int, ids: Ids) -> np.ndarray:
         if self._drawn + rows > len(self._noise):
-            self._noise, self._drawn = self._actions.noise(self._rng, (max(self._rows, rows),)), 0
+            self._noise, self._drawn = self._actions.noise(self.rng, (max(self._rows, rows),)), 0
         self._drawn += rows
         noise = self._noise[self._drawn - rows : self._drawn]
         if self._memory:

@@ -94,7 +94,9 @@ class Collector:
             self._report(step, acted_on, env_action)
         self.steps += len(step.reward) if valid is None else int(np.count_nonzero(valid))
         if valid is not None:
-            self.explorer.start_episode(self._indices(ids)[~valid])
+            restarted = self._indices(ids)[~valid]
+            self.returns[restarted] = self.lengths[restarted] = 0
+            self.explorer.start_episode(restarted)
         for end in step.ends:
             index = end.row if ids is ALL else int(ids[end.row])  # type: ignore[index]
             if self.explorer.state is not None:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from kerasrl import _checks
-from kerasrl.envs.make import open_pool
+from kerasrl.envs.open import open_pool
 from kerasrl.envs.pool import Pool
 from kerasrl.training.collector import Collector, Episode
 from kerasrl.training.hooks import Hooks
@@ -58,7 +58,7 @@ def evaluate(
 def validate(agent: keras.Model, pool: Pool, episodes: int, info_keys: list[str], hooks: Hooks) -> dict[str, float]:
     seed = agent._state.validation_seed
     hooks.each("on_test_begin", None)
-    with _own_global_randomness(seed):
+    with own_global_randomness(seed):
         figures = summarize(play(agent, pool, episodes, seed, True, hooks), info_keys)
     hooks.each("on_test_end", dict(figures))
     return figures
@@ -128,7 +128,7 @@ def _cut_endless(collector: Collector, owed: np.ndarray) -> bool:
 
 
 @contextmanager
-def _own_global_randomness(seed: int) -> Iterator[None]:
+def own_global_randomness(seed: int) -> Iterator[None]:
     """For environments that draw from `np.random` or `random`: the same draws each time, and none of training's."""
     states = np.random.get_state(), random.getstate()
     np.random.seed(seed)

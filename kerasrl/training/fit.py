@@ -10,15 +10,17 @@ import keras
 from keras.callbacks import BackupAndRestore, History, TerminateOnNaN
 
 from kerasrl import _checks
-from kerasrl.envs.make import is_instance, open_pool
+from kerasrl.envs.make import is_instance
+from kerasrl.envs.open import open_pool
 from kerasrl.envs.pool import Pool
 from kerasrl.training import backup, diagnosis, evaluation, monitors
 from kerasrl.training.budget import Budget, check_budget
-from kerasrl.training.cycles import Cycles, open_cycles
+from kerasrl.training.cycles import Cycles, OfflineCycles
 from kerasrl.training.hooks import Hooks, as_list
 from kerasrl.training.interrupts import Interrupts
 from kerasrl.training.logs import Logs, check_info_keys
 from kerasrl.training.progress import Progress, check_verbose
+from kerasrl.training.unrolls import UnrollCycles
 
 
 @dataclass
@@ -52,7 +54,8 @@ def fit(
 ) -> History:
     if not agent.compiled:
         raise ValueError("Call `agent.compile()` before `fit`. With no arguments it takes the agent's tuned optimizer.")
-    amounts, info_keys = check_budget(steps, epochs, steps_per_epoch), check_info_keys(info_keys)
+    steps, epochs, steps_per_epoch = check_budget(steps, epochs, steps_per_epoch)
+    info_keys = check_info_keys(info_keys)
     num_envs = _checks.optional(_checks.count)("num_envs", num_envs)
     workers, verbose = _checks.integer(0)("workers", workers), check_verbose("verbose", verbose)
     max_steps = _checks.optional(_checks.count)("max_episode_steps", max_episode_steps)
@@ -67,13 +70,21 @@ def fit(
         )
 
     with contextlib.ExitStack() as stack:
-        cycles = stack.enter_context(open_cycles(agent, env, num_envs, workers, max_steps))
+        cycles: Cycles | OfflineCycles
+        if env is None:
+            cycles = OfflineCycles(agent, Budget.plan(steps, epochs, steps_per_epoch, 1).spent_after(1))
+        else:
+            options = {"num_envs": num_envs, "default_num_envs": agent._DEFAULT_NUM_ENVS, "workers": workers}
+            pool = stack.enter_context(open_pool(env, agent._spaces(), max_steps=max_steps, **options))
+            agent._meet(pool.interface, "this environment")
+            cycles = (UnrollCycles if agent._UNROLLS else Cycles)(agent, pool)
+        stack.callback(cycles.close)
         validation = None
         if validation_env is not None:
             pool = stack.enter_context(open_pool(validation_env, agent._spaces(), max_steps=max_steps))
             agent._meet(pool.interface, "`validation_env`")
             validation = Validation(pool, episodes, freq)
-        budget = Budget.plan(*amounts, cycles.size)  # type: ignore[call-arg]
+        budget = Budget.plan(steps, epochs, steps_per_epoch, cycles.size)
         params = {"verbose": verbose, "epochs": budget.epochs, "steps": math.ceil(budget.spent_after(1) / cycles.size)}
         hooks = Hooks(agent, stack.enter_context(backup.prepared(agent, as_list(callbacks))), params, history=True)
         _Run(agent, cycles, validation, budget, hooks, info_keys).run(initial_epoch, verbose, stack)
@@ -84,7 +95,7 @@ class _Run:
     def __init__(
         self,
         agent: keras.Model,
-        cycles: Cycles,
+        cycles: Cycles | OfflineCycles,
         validation: Validation | None,
         budget: Budget,
         hooks: Hooks,
@@ -97,7 +108,9 @@ class _Run:
 
         names = cycles.update_keys()
         metrics = agent._runtime.metrics
-        self.logs = Logs(agent, info_keys, validation is not None, [*(names or []), *(m.name for m in metrics)])
+        self.logs = Logs(
+            agent, info_keys, validation is not None, [*(names or []), *(m.name for m in metrics), *cycles.keys]
+        )
         monitors.check_monitors(hooks.callbacks, self.logs.values, complete=names is not None)
         monitors.choose_modes(hooks.callbacks, metrics)
         # While the keys of `train_step` are unknown, a monitor may name one that has yet to appear.
@@ -118,7 +131,7 @@ class _Run:
             if agent.stop_training or budget.is_used_up(self.spent, self.cycles.size):
                 break
             logs = self._run_epoch(epoch)
-        self.cycles.finish()
+        self.cycles.close()
         agent._runtime.optimizers.finalize()
         for callback in self.hooks.callbacks:
             # It would delete the backup, which is the way back from a divergence.
@@ -138,7 +151,7 @@ class _Run:
         if restored is not None:
             self.position.resume(agent, *restored)
         runtime.position, runtime.loaded_position = self.position, None
-        self.cycles.begin(self.hooks, restored=restored is not None)
+        self.cycles.begin(self.hooks, self.info_keys, restored=restored is not None)
 
     def _run_epoch(self, epoch: int) -> dict[str, float]:
         agent, hooks, logs = self.agent, self.hooks, self.logs
@@ -151,7 +164,7 @@ class _Run:
         while batch == 0 or (self.spent < goal and not agent.stop_training):
             for callback in starters:
                 callback.on_train_batch_begin(batch, {})
-            steps, report = self.cycles.run(logs, self.interrupts)
+            steps, report = self.cycles.run(logs, self.interrupts, goal - self.spent)
             self.spent += steps
             if report is not None and report.diverged:
                 self._stop_diverged()

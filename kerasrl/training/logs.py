@@ -33,11 +33,11 @@ class EpisodeFigures:
 
     def add(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
-            self._count("episode_return", episode.total)
-            self._count("episode_length", episode.length)
+            self.count("episode_return", episode.total)
+            self.count("episode_length", episode.length)
             for key in self._info_keys:
                 if key in episode.info:
-                    self._count(key, _info_value(key, episode.info[key]))
+                    self.count(key, _info_value(key, episode.info[key]))
                 elif key not in self._totals:
                     warnings.warn(
                         f'`info_keys` names "{key}", but an episode ended without it in its info.', stacklevel=1
@@ -46,7 +46,7 @@ class EpisodeFigures:
     def means(self) -> dict[str, float]:
         return {key: total / count for key, (total, count) in self._totals.items()}
 
-    def _count(self, key: str, value: float) -> None:
+    def count(self, key: str, value: float) -> None:
         entry = self._totals.setdefault(key, [0.0, 0])
         entry[0] += value
         entry[1] += 1
@@ -73,6 +73,7 @@ class Logs:
         self._episodes = EpisodeFigures(self._info_keys)
         self._report: Report | None = None
         self._validation: dict[str, float] = {}
+        self._latest: dict[str, float] = {}
         self._steps, self._reward, self._env_seconds, self._seconds = 0, 0.0, 0.0, 0.0
         self._started = time.perf_counter()
 
@@ -87,6 +88,11 @@ class Logs:
         if report is not None:
             self._report = report if self._report is None else self._report + report
 
+    def add_figures(self, means: dict[str, float], latest: dict[str, float]) -> None:
+        for key, value in means.items():
+            self._episodes.count(key, value)
+        self._latest = latest
+
     def add_validation(self, figures: dict[str, float]) -> None:
         self._validation = {f"val_{k}": v for k, v in figures.items() if f"val_{k}" in self.values and v == v}
 
@@ -97,6 +103,7 @@ class Logs:
             **(self._report.means() if self._report else {}),
             **self._agent._status(),
             **self._validation,
+            **self._latest,
             "episodes": state.episodes,
             "steps": state.steps,
             "steps_per_second": self._steps / self._seconds,

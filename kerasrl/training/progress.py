@@ -33,7 +33,7 @@ class Progress:
             self._bar.set_postfix_str(_format(logs, _SHOWN[:1]), refresh=False)
 
     def report_epoch(self, epoch: int, epochs: int, logs: dict[str, float]) -> None:
-        keys = ("steps", *_SHOWN, "steps_per_second")
+        keys: tuple[str, ...] = ("steps", *_SHOWN, "steps_per_second")
         if math.isnan(logs["episode_return"]):
             keys = (keys[0], "reward_per_step", *keys[1:])
         self.show(logs)

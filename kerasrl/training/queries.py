@@ -10,6 +10,8 @@ from kerasrl.envs.interface import Frame
 from kerasrl.envs.observations import BadValue
 from kerasrl.training.acting import Explorer, bind
 
+_REMEMBERED_DRAWS = 4096
+
 
 def user_frame(agent: keras.Model, observation: Any, mask: Any, rows: int | None = None, live: Any = True) -> Frame:
     interface = agent._interface
@@ -35,7 +37,22 @@ def own_explorer(agent: keras.Model) -> Explorer:
 def act(agent: keras.Model, observation: Any, mask: Any, deterministic: bool) -> Any:
     frame, explorer = user_frame(agent, observation, mask), own_explorer(agent)
     explorer.refresh("mode" if deterministic else "sample", len(frame) > len(agent._interface.leaves), 1)
-    return agent._interface.to_env(explorer.choose(frame))[0]
+    action, draws = explorer.choose(frame), agent._runtime.draws
+    if not (deterministic or agent._interface.actions.discrete) and np.abs(action).max() > 1:
+        draws[_fingerprint(frame)] = action
+        if len(draws) > _REMEMBERED_DRAWS:
+            del draws[next(iter(draws))]
+    return agent._interface.to_env(action)[0]
+
+
+def unclipped(agent: keras.Model, frame: Frame, action: np.ndarray) -> np.ndarray:
+    """The draw behind a Box action that `act` clipped, which is what a policy gradient needs."""
+    draw, actions = agent._runtime.draws.pop(_fingerprint(frame), action), agent._interface.actions
+    return draw if np.allclose(actions.decode(draw), actions.decode(action)) else action
+
+
+def _fingerprint(frame: Frame) -> int:
+    return hash(tuple(array.tobytes() for array in frame))
 
 
 def ask(agent: keras.Model, question: str, observation: Any, mask: Any) -> np.ndarray:

@@ -32,12 +32,12 @@ class RolloutUpdates:
             f"A rollout of {length * width:,} steps", 2.0 * frame_bytes * length * width, "Lower `rollout_steps`."
         )
         # Each row lists the steps of one sample, as positions in the flattened segment.
-        self._rows = np.arange(length * width, dtype=np.int32)
-        steps_per_row = 1
-        if agent._state_size:
-            steps_per_row = next((n for n in range(_MIN_SEQUENCE, length) if length % n == 0), length)
+        self._rows: np.ndarray = np.arange(length * width, dtype=np.int32)
+        steps_per_row = self._sequence_length()
+        self._sequences = steps_per_row > 0
+        if self._sequences:
             self._rows = self._rows.reshape(-1, steps_per_row, width).swapaxes(1, 2).reshape(-1, steps_per_row)
-        self._passes, self._splits = agent._minibatches(len(self._rows), steps_per_row)
+        self._passes, self._splits = agent._minibatches(len(self._rows), steps_per_row or 1)
         self._batch_size = -(-len(self._rows) // self._splits)
         # Only an algorithm of the user's can want them, and for images they double the data.
         self._wants_next = not type(agent).train_step.__module__.startswith("kerasrl.agents")
@@ -76,8 +76,9 @@ class RolloutUpdates:
     def _batches(self, inputs: dict[str, Any]) -> Callable[[Any], dict[str, Any]]:
         agent, interface = self.agent, self.agent._interface
         steps = self._steps(inputs)
-        if agent._state_size:
+        if self._sequences:
             steps = keras.tree.map_structure(lambda x: ops.take(x, self._rows, axis=0), steps)
+        if agent._state_size:
             steps["initial_state"] = steps["initial_state"][:, 0]
 
         def batch_at(index: Any) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class RolloutUpdates:
                 rows = inputs["order"][index]
                 data = keras.tree.map_structure(lambda x: ops.take(x, ops.maximum(rows, 0), axis=0), steps)
                 real = ops.cast(rows >= 0, "float32")
-                data["weight"] *= real[:, None] if agent._state_size else real
+                data["weight"] *= real[:, None] if self._sequences else real
             for prefix in ("", "next_") if self._wants_next else ("",):
                 leaves, mask = interface.split(data.pop(prefix + "frame"))
                 data[prefix + "observation"] = agent._coder.encode(leaves)
@@ -96,40 +97,73 @@ class RolloutUpdates:
 
         return batch_at
 
+    def _sequence_length(self) -> int:
+        """0 for single steps."""
+        length = self.shape[0]
+        return self.agent._state_size and next((n for n in range(_MIN_SEQUENCE, length) if length % n == 0), length)
+
     def _steps(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Everything that `train_step` gets, with a row for each step."""
-        agent, (length, width) = self.agent, self.shape
-        size = length * width
+        agent = self.agent
         reward, terminated, ended, valid, truncation_value = (inputs["flags"][row] for row in range(5))
-        frame, action = list(map(_rows, inputs["frames"])), _rows(inputs["action"])
-        leaves, mask = agent._interface.split(frame)
-        options = {} if mask is None else {"action_mask": mask}
+        grid = {"reward": agent._scale_rewards(reward), "discount": agent.gamma * (1 - terminated), "weight": valid}
+        grid |= self._targets(inputs, grid, ended > 0, truncation_value)
+        grid |= {"frame": [array[:-1] for array in inputs["frames"]], "action": inputs["action"]}
+        if self._wants_next:
+            grid["next_frame"] = inputs["next_frames"]
+        if self._sequences:
+            broke = ops.logical_or(ended > 0, valid == 0)
+            grid["episode_start"] = ops.concatenate([ops.zeros_like(broke[:1]), broke[:-1]])
         if agent._state_size:
-            options["state"] = _rows(inputs["states"])
-        policy, values = agent._policy_and_value(agent._coder.encode(leaves), options, training=False)
+            grid["initial_state"] = inputs["states"][:-1]
+        return keras.tree.map_structure(_rows, grid)
+
+    def _targets(
+        self, inputs: dict[str, Any], grid: dict[str, Any], ends: Any, truncation_value: Any
+    ) -> dict[str, Any]:
+        length, width = self.shape
+        policy, values = self._evaluate(inputs, slice(None))
         values = ops.reshape(values, (length + 1, width))
-        reward, discount = agent._scale_rewards(reward), agent.gamma * (1 - terminated)
         advantage = generalized_advantages(
-            rewards=ops.transpose(reward),
-            discounts=ops.transpose(discount),
+            rewards=ops.transpose(grid["reward"]),
+            discounts=ops.transpose(grid["discount"]),
             values=ops.transpose(values[:-1]),
-            next_values=ops.transpose(ops.where(ended > 0, truncation_value, values[1:])),
-            ends=ops.transpose(ended > 0),
-            lambda_=agent.gae_lambda,
+            next_values=ops.transpose(ops.where(ends, truncation_value, values[1:])),
+            ends=ops.transpose(ends),
+            lambda_=self.agent.gae_lambda,
         )
         advantage = ops.transpose(advantage)
-        figures = {"reward": reward, "discount": discount, "weight": valid}
-        figures |= {"advantage": advantage, "return": advantage + values[:-1]}
-        steps = {name: _rows(value) for name, value in figures.items()}
-        steps["frame"], steps["action"] = [array[:size] for array in frame], action
-        steps["log_prob"] = policy.log_prob(ops.concatenate([action, action[:width]]))[:size]
-        if self._wants_next:
-            steps["next_frame"] = list(map(_rows, inputs["next_frames"]))
+        # The last frames have no action yet, so any will do.
+        log_prob = policy.log_prob(_rows(ops.concatenate([inputs["action"], inputs["action"][:1]])))
+        log_prob = ops.reshape(log_prob, (length + 1, width))[:-1]
+        return {"advantage": advantage, "return": advantage + values[:-1], "log_prob": log_prob}
+
+    def _evaluate(self, inputs: dict[str, Any], times: slice) -> Any:
+        """The policy and the values at these times, with a row for each frame."""
+        agent = self.agent
+        leaves, mask = agent._interface.split([_rows(array[times]) for array in inputs["frames"]])
+        options = {} if mask is None else {"action_mask": mask}
         if agent._state_size:
-            steps["initial_state"] = options["state"][:size]
-            broke = ops.logical_or(ended > 0, valid == 0)
-            steps["episode_start"] = _rows(ops.concatenate([ops.zeros_like(broke[:1]), broke[:-1]]))
-        return steps
+            options["state"] = _rows(inputs["states"][times])
+        with agent._one_pass():
+            return agent._policy_and_value(agent._coder.encode(leaves), options)
+
+
+class UnrollUpdates(RolloutUpdates):
+    """One update from whole unrolls, which older weights acted on. Targets are left to `train_step`."""
+
+    def _inputs(self, segment: Segment, rng: np.random.Generator) -> dict[str, Any]:
+        return {**super()._inputs(segment, rng), "log_prob": segment.log_prob}
+
+    def _sequence_length(self) -> int:
+        return self.shape[0]
+
+    def _targets(
+        self, inputs: dict[str, Any], grid: dict[str, Any], ends: Any, truncation_value: Any
+    ) -> dict[str, Any]:
+        last = ops.where(ends[-1], truncation_value[-1], self._evaluate(inputs, slice(-1, None))[1])
+        final_value = ops.concatenate([truncation_value[:-1], last[None]])
+        return {"log_prob": inputs["log_prob"], "episode_end": ends, "final_value": final_value}
 
 
 def truncation_values(agent: keras.Model, segment: Segment) -> np.ndarray:

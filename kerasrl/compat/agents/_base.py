@@ -252,7 +252,7 @@ class BaseAgent:
     def _compile(self, kind: type[Learner], optimizers: dict[str, Any], metrics: Any, **arguments: Any) -> None:
         rate = self.target_model_update if self.target_model_update < 1 else 0.0
         learner = kind(draw=self._draw, soft_rate=rate, observation_space=self._inputs.space, **arguments)
-        delta, metrics = self.delta_clip, [_as_written(metric) for metric in as_list(metrics)]
+        delta = self.delta_clip
         learner.compile(**optimizers, loss=lambda y, value: huber_loss(y - value, delta)[:, 0], metrics=metrics)
         self._learner, self.compiled = learner, True
 
@@ -328,11 +328,3 @@ class BaseAgent:
 def _check_verbose(verbose: Any) -> int:
     """keras-rl takes True as 1, and anything higher as 2."""
     return min(_checks.integer(0)("verbose", int(verbose) if isinstance(verbose, bool) else verbose), 2)
-
-
-def _as_written(identifier: Any) -> Any:
-    """A metric that logs as "mae" if the script says "mae", which is the key that it will look for."""
-    if isinstance(identifier, str) and isinstance(metric := keras.metrics.get(identifier), keras.Metric):
-        metric.name = identifier
-        return metric
-    return identifier

@@ -1,0 +1,73 @@
+"""Filming the policy as it learns."""
+
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import keras
+
+from kerasrl import _checks
+from kerasrl.envs.make import is_instance
+from kerasrl.training.evaluation import own_global_randomness
+
+
+class RecordVideo(keras.callbacks.Callback):
+    """Films one deterministic episode after every so many epochs, as `epoch-0001.mp4` and so on.
+
+    Every film starts from the same seed, and none disturbs training. It needs the `video` extra.
+
+    Example:
+
+    ```python
+    agent.fit("CartPole-v1", callbacks=[kerasrl.callbacks.RecordVideo("CartPole-v1", "videos", every=5)])
+    ```
+
+    Args:
+        env: A Gymnasium id, or an environment with `render_mode="rgb_array"`, or a function that makes
+            one. Not the one that is training.
+        folder: Where the films go.
+        every: Epochs between films.
+        max_episode_steps: The most steps in a film.
+    """
+
+    def __init__(self, env: Any, folder: Any, every: int = 1, max_episode_steps: int = 1000) -> None:
+        super().__init__()
+        self._imageio = _checks.require("imageio.v2", "video", "RecordVideo")
+        _checks.require("imageio_ffmpeg", "video", "RecordVideo")
+        self.env, self.folder = env, Path(folder)
+        self.every = _checks.count("every", every)
+        self.max_episode_steps = _checks.count("max_episode_steps", max_episode_steps)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        env = self.env
+        if not is_instance(env):
+            env = gymnasium.make(env, render_mode="rgb_array") if isinstance(env, str) else env()
+        if (mode := getattr(env, "render_mode", None)) != "rgb_array":
+            raise ValueError(f'Expected an environment with render_mode="rgb_array" to film. Received: {mode!r}.')
+        self._env = env
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if (epoch + 1) % self.every:
+            return
+        rate = getattr(self._env, "metadata", {}).get("render_fps") or 30
+        path = self.folder / f"epoch-{epoch + 1:04d}.mp4"
+        with self._imageio.get_writer(path, fps=rate, macro_block_size=2) as film, own_global_randomness(0):
+            self.model.evaluate(
+                _Filming(self._env, film), 1, max_episode_steps=self.max_episode_steps, seed=0, verbose=0
+            )
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._env is not self.env:
+            self._env.close()
+
+
+class _Filming(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, film: Any) -> None:
+        super().__init__(env)
+        self._film = film
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._film.append_data(self.env.render())
+        return result

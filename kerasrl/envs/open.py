@@ -1,0 +1,41 @@
+"""From whatever a user passes as `env` to a pool."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from kerasrl.envs.actors import ActorPool, Recipe
+from kerasrl.envs.make import Fallback, is_instance, make_pool, pool_of
+from kerasrl.envs.pool import Pool
+from kerasrl.envs.vector import vector_size
+from kerasrl.envs.workers import Worker
+
+
+def open_pool(
+    env: Any,
+    fallback: Fallback,
+    *,
+    num_envs: int | None = None,
+    default_num_envs: int = 1,
+    workers: int = 0,
+    max_steps: int | None = None,
+) -> Pool:
+    if is_instance(env):
+        if num_envs not in (None, vector_size(env) or 1) or workers:
+            raise ValueError(
+                "`num_envs` and `workers` need an id or a function that makes the environment, as in "
+                f"`fit(lambda: MyEnv(), num_envs=8)`. Received an environment that is already made: {env!r}."
+            )
+        return pool_of([env], fallback, max_steps, owned=False)
+    if isinstance(env, str):
+        # The entry, not the id, since a worker has its own registry. The user's limit replaces the entry's.
+        env = partial(gymnasium.make, gymnasium.registry.get(env, env), max_episode_steps=max_steps)
+    if not callable(env):
+        raise TypeError(
+            "Expected `env` to be a Gymnasium id, an object with `reset` and `step`, or a function that "
+            f"makes one. Received: {env!r:.200}."
+        )
+    if workers:
+        return ActorPool(Worker, Recipe(env, num_envs or max(default_num_envs, workers), fallback, max_steps), workers)
+    return make_pool(env, fallback, num_envs, default_num_envs, max_steps)

@@ -1,0 +1,67 @@
+"""Drives actors at their own pace, and replaces those that die or hang."""
+
+import time
+import warnings
+
+import numpy as np
+
+from kerasrl.envs.actors import ActorFailed, ActorPool, Reply
+from kerasrl.envs.pool import Ids, Step
+
+_POLL_SECONDS = 0.1
+# A new actor may have a simulator to load.
+_START_SECONDS = 120.0
+# An actor keeps failing if this many in a row each last fewer steps than this.
+_MAX_FAILURES, _HEALTHY_STEPS = 3, 1_000
+
+
+class Supervisor:
+    """`send` and `recv` of a pool, where `recv` gives whichever actors are ready, or None after a short wait.
+
+    A replaced actor answers with the first frames of new episodes, in rows that are not valid.
+
+    Attributes:
+        restarts: How many actors have been replaced.
+    """
+
+    def __init__(self, pool: ActorPool, timeout: float, rng: np.random.Generator) -> None:
+        self._pool, self._timeout, self._rng = pool, timeout, rng
+        self._deadlines: dict[int, float] = {}
+        self._steps, self._failures = [0] * len(pool.actors), [0] * len(pool.actors)
+        self.restarts = 0
+
+    def send(self, ids: Ids, actions: np.ndarray) -> None:
+        self._pool.send(ids, actions)
+        for index in self._pool.busy - self._deadlines.keys():
+            self._deadlines[index] = time.monotonic() + self._timeout
+
+    def recv(self) -> Step | None:
+        pool, replies = self._pool, dict[int, Reply]()
+        waiting = {index: pool.actors[index] for index in sorted(pool.busy)}
+        now = time.monotonic()
+        ready = pool.actors[0].wait(list(waiting.values()), _POLL_SECONDS)
+        for index, actor in waiting.items():
+            if actor in ready:
+                try:
+                    replies[index] = pool.result(index)
+                except ActorFailed as error:
+                    self._replace(index, str(error))
+                else:
+                    self._steps[index] += len(pool.spans[index])
+                    del self._deadlines[index]
+            elif now > self._deadlines[index]:
+                self._replace(index, f"Actor {index} did not answer within `actor_timeout`, {self._timeout:g} seconds.")
+        return pool.merge(replies, np.concatenate([pool.spans[index] for index in replies])) if replies else None
+
+    def _replace(self, index: int, reason: str) -> None:
+        pool = self._pool
+        self._failures[index] = 1 + (self._failures[index] if self._steps[index] < _HEALTHY_STEPS else 0)
+        if self._failures[index] >= _MAX_FAILURES:
+            raise ActorFailed(f"Actor {index} failed {_MAX_FAILURES} times in a row. The last time: {reason}")
+        warnings.warn(f"Actor {index} is being replaced. {reason}", stacklevel=1)
+        pool.actors[index].stop(gently=False)
+        pool.actors[index], pool.shared[index] = pool.launch(), None
+        pool.request(index, "reset", int(self._rng.integers(2**30)), pool.use_masks, pool.recipes[index])
+        self._deadlines[index] = time.monotonic() + max(self._timeout, _START_SECONDS)
+        self._steps[index] = 0
+        self.restarts += 1
