@@ -1,0 +1,44 @@
+"""Fails when Keras or TensorFlow changes a private name that `backend.private` relies on."""
+
+import os
+
+import keras
+import numpy as np
+import pytest
+
+from kerasrl.backend import private
+
+
+def test_backup_file_names(tmp_path):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    backup = keras.callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False)
+    model.fit(np.ones((1, 1)), np.ones((1, 1)), callbacks=[backup], verbose=0)
+    assert set(os.listdir(tmp_path)) == {private.BACKUP_WEIGHTS, private.BACKUP_EPOCH}
+
+
+def test_learning_rate_source():
+    schedule = keras.optimizers.schedules.CosineDecay(1.0, 10)
+    assert private.learning_rate_source(keras.optimizers.Adam(schedule)) is schedule
+
+
+def test_metric_direction():
+    assert private.metric_direction(keras.metrics.BinaryAccuracy()) == "max"
+    assert private.metric_direction(keras.metrics.MeanAbsoluteError()) == "min"
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="needs the JAX backend")
+def test_replace_jax_value():
+    variable = keras.Variable(1.0)
+    private.replace_jax_value(variable, keras.ops.convert_to_tensor(2.0))
+    assert variable.numpy() == 2
+
+
+@pytest.mark.tensorflow
+def test_direct_call():
+    import tensorflow as tf
+
+    total = tf.Variable(1.0)
+    concrete = tf.function(lambda x: [total.assign_add(x) + 0, 2 * x]).get_concrete_function(tf.TensorSpec(()))
+    assert [float(output) for output in private.direct_call(concrete)([np.array(3, np.float32)])] == [4, 6]
+    assert total.numpy() == 4

@@ -1,0 +1,75 @@
+"""LiteRT and ONNX models, in their own runtimes, against `act`."""
+
+import sys
+
+import keras
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import kerasrl
+from tests.agents.test_every_space import BOXES, CHOICES, NESTED, OBSERVATIONS, stack
+from tests.agents.test_masks import Masked
+from tests.toys import AGENTS, CONTINUOUS, VECTOR, Random, fit, small
+
+
+def run_litert(path, inputs):
+    from ai_edge_litert.interpreter import Interpreter
+
+    return Interpreter(str(path)).get_signature_runner("serving_default")(**inputs)
+
+
+def run_onnx(path, inputs):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(path))
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
+
+
+RUNTIMES = {"litert": run_litert, "onnx": run_onnx}
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("cls", AGENTS)
+def test_every_agent_in_both_formats(cls, tmp_path):
+    index = AGENTS.index(cls)
+    observation_space = [NESTED, *OBSERVATIONS.values()][index % 5]
+    env = Random(observation_space, (BOXES if cls in CONTINUOUS else CHOICES[::-1])[index % 3])
+    agent = small(cls, normalize_observations=True)
+    fit(agent, env, 32)
+    observations = [env.reset(seed=seed)[0] for seed in range(7)]
+    paths = keras.tree.flatten_with_path(stack(observations))
+    inputs = {"_".join(map(str, ("observation", *path))): value for path, value in paths}
+    for format, run in RUNTIMES.items():
+        agent.export(tmp_path / format, format)
+        served = run(tmp_path / format, inputs)["action"]
+        np.testing.assert_allclose(served, [agent.act(o) for o in observations], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.tensorflow
+def test_masks_and_recurrent_state(tmp_path):
+    agent, rng = small(kerasrl.PPO, recurrent_units=3), np.random.default_rng(0)
+    fit(agent, Masked, 16)
+    inputs = {"observation": rng.random((3, 3), "f"), "action_mask": np.eye(3) < 1, "state": rng.random((3, 6), "f")}
+    action, state = agent.predict(inputs["observation"], action_mask=inputs["action_mask"], state=inputs["state"])
+    for format, run in RUNTIMES.items():
+        agent.export(tmp_path / format, format)
+        served = run(tmp_path / format, inputs)
+        np.testing.assert_array_equal(served["action"], action)
+        np.testing.assert_allclose(served["next_state"], state, atol=1e-5)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    ("module", "extra", "use"),
+    [
+        ("tf2onnx.convert", "onnx", lambda agent, path: agent.export(path, "onnx")),
+        ("fsspec", "remote", lambda agent, path: agent.save("memory://agent.keras")),
+        ("imageio.v2", "video", lambda agent, path: kerasrl.callbacks.RecordVideo("CartPole-v1", path)),
+        ("matplotlib.pyplot", "plot", lambda agent, path: kerasrl.plot_history({})),
+    ],
+)
+def test_a_missing_extra_gives_its_command(module, extra, use, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
+        use(kerasrl.PPO(observation_space=VECTOR, action_space=spaces.Discrete(2)), tmp_path / "out")
