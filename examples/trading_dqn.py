@@ -1,0 +1,155 @@
+"""DQN trades one asset from a window of price bars, beside buy-and-hold on later, unseen dates.
+
+    python examples/trading_dqn.py                      # generated prices, with a cycle to find
+    python examples/trading_dqn.py --prices bars.csv    # needs pandas: pip install ".[examples]"
+
+The CSV needs the columns date and close, and may have open, high and low. This shows the library at
+work. Real prices rarely hold so easy a pattern.
+"""
+
+import argparse
+import csv
+import sys
+
+import gymnasium
+import keras
+import numpy as np
+from gymnasium import spaces
+
+import kerasrl
+
+WINDOW = 16
+FEE = 0.05  # Per cent, for each trade.
+HOLD, BUY, CLOSE = range(3)
+COLUMNS = ["open", "high", "low", "close"]
+
+
+class Trading(gymnasium.Env):
+    """Long or flat. Closing a position is rewarded with its log return in per cent, less fees.
+
+    With `length`, an episode starts at a random bar. Without it, an episode is all of the bars.
+    """
+
+    observation_space = spaces.Dict(
+        bars=spaces.Box(-np.inf, np.inf, (WINDOW, len(COLUMNS)), np.float32),
+        position=spaces.Discrete(2),
+        gain=spaces.Box(-np.inf, np.inf, (1,), np.float32),
+    )
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, bars, length=None):
+        self.bars = 100 * np.log(bars)
+        self.length = min(length or len(bars), len(bars) - WINDOW)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.now = WINDOW - 1 + int(self.np_random.integers(len(self.bars) - WINDOW - self.length + 1))
+        self.end, self.entry, self.trades = self.now + self.length, None, 0
+        return self.observe()
+
+    def step(self, action):
+        if not self.legal()[action]:
+            raise ValueError(f"Action {action} is masked.")
+        reward = self.sell() if action == CLOSE else 0.0
+        if action == BUY:
+            self.entry = self.bars[self.now, -1]
+        self.now += 1
+        # The last bar closes any position, so the episode's return is all that it earned.
+        ended = self.now == self.end
+        if ended and self.entry is not None:
+            reward += self.sell()
+        observation, info = self.observe()
+        return observation, reward, False, ended, info
+
+    def sell(self):
+        gain, self.entry = self.bars[self.now, -1] - self.entry, None
+        self.trades += 1
+        return gain - 2 * FEE
+
+    def legal(self):
+        return np.array([True, self.entry is None, self.entry is not None])
+
+    def observe(self):
+        price = self.bars[self.now, -1]
+        observation = {
+            "bars": self.bars[self.now - WINDOW + 1 : self.now + 1] - price,
+            "position": int(self.entry is not None),
+            "gain": 0.0 if self.entry is None else price - self.entry,
+        }
+        return observation, {"action_mask": self.legal(), "trades": self.trades}
+
+
+def generate_bars(count=6000):
+    """A rising random walk, with a cycle whose period wanders around 20 bars."""
+    rng = np.random.default_rng(0)
+    phase = np.cumsum(rng.normal(2 * np.pi / 20, 0.05, count + 1))
+    prices = 100 * np.exp(0.015 * np.sin(phase) + np.cumsum(rng.normal(2e-4, 0.003, count + 1)))
+    start, close = prices[:-1], prices[1:]
+    reach = np.exp(np.abs(rng.normal(0, 0.002, (2, count))))
+    return np.column_stack([start, np.maximum(start, close) * reach[0], np.minimum(start, close) / reach[1], close])
+
+
+def read_bars(path, decimal=".", date_format="ISO8601"):
+    """Bars from a CSV, oldest first. Whatever could be read in two ways is refused, with its line."""
+    import pandas as pd
+
+    table = pd.read_csv(path, sep=None, engine="python", dtype=str, encoding="utf-8-sig", skip_blank_lines=False)
+    table = table.rename(columns=lambda name: name.strip().lower()).apply(lambda column: column.str.strip())
+    table = table.replace("", None).dropna(how="all")
+    date = next((name for name in ("date", "datetime", "timestamp", "time") if name in table), None)
+    if date is None or "close" not in table:
+        raise ValueError(f"Expected the first line to name the columns date and close. Received: {list(table)}.")
+
+    def refuse(wrong, name, fix):
+        if wrong.any():
+            row = wrong.idxmax()
+            raise ValueError(f"Line {row + 2} has the {name} {table[name][row]!r}. {fix}")
+
+    dates = pd.to_datetime(table[date], format=date_format, errors="coerce", utc=True)
+    refuse(dates.isna(), date, 'Write dates as 2024-01-31, or pass their form, as in --date-format "%d/%m/%Y".')
+    refuse(dates.duplicated(), date, "An earlier line has it too. Keep one bar for each, of one asset.")
+    bars = []
+    for name in (name if name in table else "close" for name in COLUMNS):
+        text = table[name] if decimal == "." else table[name].str.replace(".", "?").str.replace(decimal, ".")
+        prices = pd.to_numeric(text, errors="coerce").astype(float)
+        fix = "Expected a positive number, with no currency or thousands separator. For 1,5 pass --decimal ,"
+        refuse(~(np.isfinite(prices) & (prices > 0)), name, fix)
+        bars.append(prices.to_numpy())
+    return np.column_stack(bars)[np.argsort(dates.to_numpy(), kind="stable")]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--prices", metavar="FILE.csv")
+    parser.add_argument("--decimal", default=".", choices=".,")
+    parser.add_argument("--date-format", default="ISO8601")
+    parser.add_argument("--steps", type=int, default=60_000)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    try:
+        bars = read_bars(args.prices, args.decimal, args.date_format) if args.prices else generate_bars()
+    except (OSError, ValueError, csv.Error) as error:
+        sys.exit(f"Cannot read {args.prices}: {error}")
+    if len(bars) < 10 * WINDOW:
+        sys.exit(f"Expected at least {10 * WINDOW} bars. {args.prices} has {len(bars)}.")
+    # In order of date: learn, choose the best weights, and score.
+    train, validation, test = np.split(bars, [int(0.7 * len(bars)), int(0.85 * len(bars))])
+
+    agent = kerasrl.DQN(gamma=0.95, dueling=True, hidden_units=(64, 64), normalize_observations=True, seed=args.seed)
+    agent.compile(keras.optimizers.Adam(5e-4))
+    agent.fit(
+        lambda: Trading(train, length=200),
+        args.steps,
+        validation_env=Trading(validation),
+        validation_episodes=1,
+        info_keys=["trades"],
+        callbacks=[keras.callbacks.EarlyStopping("val_episode_return", patience=4, restore_best_weights=True)],
+    )
+    result = agent.evaluate(Trading(test), 1, info_keys=["trades"], verbose=0)
+    held = 100 * np.log(test[-1, -1] / test[WINDOW - 1, -1]) - 2 * FEE
+    print(f"Log return on {len(test)} unseen bars: DQN {result['episode_return']:+.1f}%, buy-and-hold {held:+.1f}%.")
+    print(f"The agent made {result['trades']:.0f} trades.")
+
+
+if __name__ == "__main__":
+    main()

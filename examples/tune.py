@@ -1,0 +1,31 @@
+"""KerasTuner searches over an agent's settings, with a stock tuner. It needs: pip install ".[examples]"."""
+
+import argparse
+
+import keras
+import keras_tuner
+
+import kerasrl
+
+
+def build(hp):
+    agent = kerasrl.PPO(hidden_units=[hp.Choice("units", [16, 64])] * 2, gamma=hp.Choice("gamma", [0.9, 0.99]), seed=0)
+    agent.compile(keras.optimizers.Adam(hp.Float("learning_rate", 1e-5, 1e-2, sampling="log")))
+    return agent
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=20_000)
+    args = parser.parse_args()
+
+    objective = keras_tuner.Objective("val_episode_return", "max")
+    tuner = keras_tuner.RandomSearch(build, objective, args.trials, seed=0, directory="runs", project_name="tuning")
+    tuner.search("CartPole-v1", steps=args.steps, validation_env="CartPole-v1", verbose=2)
+    score = tuner.get_best_models()[0].evaluate("CartPole-v1", verbose=0)["episode_return"]
+    print(f"The best settings are {tuner.get_best_hyperparameters()[0].values}, and score {score:.0f}.")
+
+
+if __name__ == "__main__":
+    main()
