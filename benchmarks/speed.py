@@ -39,6 +39,8 @@ WHOLE_STEPS = 200_000
 
 def make(contender: str, work: workloads.Workload) -> workloads.Runner | None:
     if contender in PEERS:
+        # Or their optional logger would load TensorFlow, which their users need not have.
+        sys.modules["tensorboard"] = None  # type: ignore[assignment]
         return workloads.make_peer(importlib.import_module(contender), work)
     return workloads.make_limit(work) if contender == "limit" else workloads.make_kerasrl(work)
 

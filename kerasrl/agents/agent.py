@@ -72,12 +72,14 @@ class Agent(Algorithm):
         if unknown := [name for name in other_optimizers if not name.endswith("_optimizer")]:
             raise TypeError(f"An agent's `compile` has no argument {', '.join(unknown)}.")
         named = {"optimizer": optimizer, "actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-        given = {name: as_optimizer(name, o) for name, o in (named | other_optimizers).items() if o is not None}
         jit_compile = _checks.one_of("auto", False, True)("jit_compile", jit_compile)
         run_eagerly = _checks.flag("run_eagerly", run_eagerly)
         listed = [] if metrics is None else keras.tree.flatten(metrics)
         runtime = self._runtime
-        runtime.loss, runtime.metrics = None if loss is None else keras.losses.get(loss), list(map(_as_metric, listed))
+        with runtime.devices.scope():
+            given = {name: as_optimizer(name, o) for name, o in (named | other_optimizers).items() if o is not None}
+            made = list(map(_as_metric, listed))
+        runtime.loss, runtime.metrics = None if loss is None else keras.losses.get(loss), made
         runtime.given_optimizers, runtime.jit_compile, self.run_eagerly = given, jit_compile, run_eagerly
         runtime.compile_options = {"loss": loss, "metrics": listed, "jit_compile": jit_compile}
         runtime.functions.clear()

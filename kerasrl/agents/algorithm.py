@@ -20,6 +20,7 @@ from kerasrl.envs.interface import Interface
 from kerasrl.envs.spaces import as_gymnasium
 from kerasrl.memory.segment import Segment
 from kerasrl.networks.defaults import NetworkFactory
+from kerasrl.networks.layers import all_layers
 from kerasrl.networks.normalizers import ObservationCoder, RewardScaler
 from kerasrl.networks.replica import Replica
 from kerasrl.networks.wiring import Wiring, agree_on_codings
@@ -224,6 +225,10 @@ class Algorithm(keras.Model, metaclass=AgentType):
         sources = {name: self.__dict__[name] for name in setting_names(type(self), Scheduled)}
         return {name: source for name, source in sources.items() if not isinstance(source, str)}
 
+    def _assigned(self) -> set[str]:
+        """The live settings that changed after construction."""
+        return self._state.assigned
+
     # Building.
 
     def _take_networks(self, **networks: Any) -> None:
@@ -267,9 +272,10 @@ class Algorithm(keras.Model, metaclass=AgentType):
         self._runtime.wirings = {id(given[role]): wiring for role, wiring in wirings.items()}
         self._interface = ours
         self.observation_space, self.action_space = ours.observations.space, ours.actions.space
-        self._coder = ObservationCoder(ours.observations, codings, self.normalize_observations)
-        self._reward_scaler = RewardScaler() if self.normalize_rewards else None
-        self.build(None)
+        with self._runtime.devices.scope():
+            self._coder = ObservationCoder(ours.observations, codings, self.normalize_observations)
+            self._reward_scaler = RewardScaler() if self.normalize_rewards else None
+            self.build(None)
         if self.compiled:
             self._build_optimizers()
 
@@ -294,10 +300,16 @@ class Algorithm(keras.Model, metaclass=AgentType):
 
     def _build_optimizers(self) -> None:
         runtime = self._runtime
-        halves = backend.scales_loss and any(layer.compute_dtype == "float16" for layer in self.layers)
-        runtime.optimizers = optimizers.Optimizers(
-            self.default_optimizers(), runtime.given_optimizers, runtime.optimizers, lambda: self.steps, halves
-        )
+        halves = any(layer.compute_dtype == "float16" for layer in all_layers(self))
+        if halves and not backend.scales_loss:
+            halves = False
+            runtime.warn_once("Only TensorFlow scales float16 losses, so small gradients vanish. Use mixed_bfloat16.")
+        given = [variable for optimizer in runtime.given_optimizers.values() for variable in optimizer.variables]
+        runtime.devices.require_own(self.variables + given)
+        with runtime.devices.scope():
+            runtime.optimizers = optimizers.Optimizers(
+                self.default_optimizers(), runtime.given_optimizers, runtime.optimizers, lambda: self.steps, halves
+            )
 
     def _require_built(self) -> None:
         if not self.built:

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasrl import backend
 from kerasrl.agents.algorithm import Batch, Logs
 from kerasrl.agents.off_policy import OffPolicyAgent
 from kerasrl.networks.outputs import flat, require_width
@@ -60,6 +61,11 @@ class ContinuousAgent(OffPolicyAgent):
     def _lowest_value(self, critics: list[keras.Model], observation: Any, action: Tensor) -> Tensor:
         values = [self._value_of(critic, observation, action) for critic in critics]
         return values[0] if len(values) == 1 else ops.minimum(*values)
+
+    def _noise_like(self, action: Tensor) -> Tensor:
+        """Standard normal draws. Each replica takes its own rows of one draw for the whole batch."""
+        index, replicas = backend.replica()
+        return keras.random.normal((replicas, *action.shape), dtype="float32", seed=self.seed_generator)[index]
 
     def _update_critics(self, data: Batch, next_value: Tensor) -> Logs:
         target = data["reward"] + data["discount"] * next_value

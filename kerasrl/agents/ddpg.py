@@ -90,5 +90,8 @@ class DDPG(ContinuousAgent):
     def _schedules(self) -> dict[str, Any]:
         return {**super()._schedules(), "noise": self.noise.stddev}
 
+    def _assigned(self) -> set[str]:
+        return super()._assigned() | ({"noise"} if self.noise._changed else set())
+
     def _noise_memory(self) -> float:
         return self.noise._memory()

@@ -25,6 +25,7 @@ class GaussianNoise:
 
     @stddev.setter
     def stddev(self, value: Any) -> None:
+        self._changed = hasattr(self, "_stddev")
         self._stddev = or_schedule(_checks.non_negative)("stddev", value)
 
     def _memory(self) -> float:

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from kerasrl import backend
+
 
 @dataclass
 class Runtime:
     # From the constructor.
     constructed: bool = False
+    devices: Any = field(default_factory=backend.Devices)
     arguments: dict[str, Any] = field(default_factory=dict)
     given_networks: dict[str, Any] = field(default_factory=dict)
 

@@ -71,7 +71,7 @@ class SAC(ContinuousAgent):
 
         def actor_loss() -> tuple[Tensor, Tensor]:
             value, log_prob = self._soft_value(self._critics, data["observation"], temperature, training=True)
-            return -weighted_mean(value, data["weight"]), -ops.mean(log_prob)
+            return -weighted_mean(value, data["weight"]), -weighted_mean(log_prob, ops.sign(data["weight"]))
 
         loss, entropy = self.minimize(self.actor_optimizer, self._actor_variables(), actor_loss, has_aux=True)
         if learns_weight:
@@ -84,8 +84,7 @@ class SAC(ContinuousAgent):
     def _soft_value(self, critics: Any, observation: Any, temperature: Any, training: bool) -> tuple[Tensor, Tensor]:
         """From one drawn action: its value plus the entropy bonus, and its log-probability."""
         policy = self._policy_of(observation, training)
-        noise = keras.random.normal(ops.shape(policy.mode()), dtype="float32", seed=self.seed_generator)
-        action, log_prob = policy.sample_with_log_prob(noise)
+        action, log_prob = policy.sample_with_log_prob(self._noise_like(policy.mode()))
         return self._lowest_value(critics, observation, action) - temperature * log_prob, log_prob
 
     def _policy_of(self, observation: Any, training: bool) -> SquashedNormal:

@@ -69,13 +69,11 @@ class TD3(DDPG):
         action = self._action_of(self.actor, data["observation"], training=True)
         value = self._value_of(self.critic, data["observation"], action)
         # Values are scaled to size 1, so that one weight suits rewards of any size.
-        value /= ops.stop_gradient(ops.mean(ops.abs(value))) + 1e-8
+        value /= ops.stop_gradient(weighted_mean(ops.abs(value), ops.sign(data["weight"]))) + 1e-8
         distance = ops.mean(ops.square(self._range.to_unit(action) - self._range.to_unit(data["action"])), axis=1)
         return weighted_mean(self.cloning_weight * distance - value, data["weight"])
 
     def _smoothed(self, observation: Any) -> Tensor:
         action = self._range.to_unit(self._action_of(self.target_actor, observation))
-        noise = ops.clip(
-            keras.random.normal(ops.shape(action), dtype="float32", seed=self.seed_generator), -_NOISE_CLIP, _NOISE_CLIP
-        )
+        noise = ops.clip(self._noise_like(action), -_NOISE_CLIP, _NOISE_CLIP)
         return self._range.from_unit(ops.clip(action + self.target_noise * noise, -1.0, 1.0))

@@ -16,11 +16,14 @@ if keras.backend.backend() not in ("tensorflow", "jax"):
 
 _active = importlib.import_module(f"kerasrl.backend.on_{keras.backend.backend()}")
 
+Devices = _active.Devices
 Function = _active.Function
 Inference = _active.Inference
 argmax = _active.argmax
 gradients = _active.gradients
 loop = _active.loop
+replica = _active.replica
+total = _active.total
 when = _active.when
 has_accelerator = _active.has_accelerator
 scales_loss = _active.SCALES_LOSS

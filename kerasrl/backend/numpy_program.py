@@ -16,7 +16,7 @@ from kerasrl.backend.numpy_ops import Untranslatable, translate
 
 # With more weights than this, arithmetic is the cost, and TensorFlow does it better.
 _MAX_WEIGHTS = 500_000
-_PASSED_THROUGH = ("Identity", "StopGradient", "EnsureShape")
+_PASSED_THROUGH = ("Identity", "IdentityN", "StopGradient", "EnsureShape")
 
 # A function, the slots of its arguments, and the slot of its result.
 Instruction = tuple[Callable[..., Any], list[int], int]
@@ -80,8 +80,8 @@ class NumpyProgram:
             self._slots[name] = self._slot(np.asarray(self._captured[name]), 0)
         elif op.type == "ReadVariableOp" and op.inputs[0].name in self._captured:
             self._slots[name] = self._read(op)
-        elif op.type in _PASSED_THROUGH and op.inputs[0].name in self._slots:
-            self._slots[name] = self._slots[op.inputs[0].name]
+        elif op.type in _PASSED_THROUGH and all(tensor.name in self._slots for tensor in op.inputs):
+            self._slots |= {output.name: self._slots[given.name] for output, given in zip(op.outputs, op.inputs)}
         else:
             function = translate(op)
             arguments = [self._slots[tensor.name] for tensor in op.inputs]

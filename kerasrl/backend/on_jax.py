@@ -1,5 +1,7 @@
 """The JAX backend. Variables live in a `keras.StatelessScope` while a function is traced."""
 
+import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,33 @@ from kerasrl.backend import private
 # Keras's LossScaleOptimizer assigns variables inside `ops.cond`, which JAX does not allow.
 SCALES_LOSS = False
 Arrays = list[np.ndarray]
+
+
+class Devices:
+    """One device. Sharding is TensorFlow's alone."""
+
+    distributed = False
+
+    def __init__(self) -> None:
+        if "tensorflow" in sys.modules and sys.modules["tensorflow"].distribute.has_strategy():
+            raise ValueError("A `tf.distribute` strategy needs the TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
+
+    def scope(self) -> Any:
+        return contextlib.nullcontext()
+
+    def require_own(self, variables: Sequence[Any]) -> None:
+        pass
+
+    def run(self, step: Callable[[Any], Any], data: Any) -> Any:
+        return step(data)
+
+
+def replica() -> tuple[int, int]:
+    return 0, 1
+
+
+def total(value: Any) -> Any:
+    return value
 
 
 def has_accelerator() -> bool:

@@ -8,11 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasrl.backend import private
+from kerasrl.backend import distribute, private
 from kerasrl.backend.numpy_program import NumpyProgram, Untranslatable
 
 SCALES_LOSS = True
 Arrays = list[np.ndarray]
+Devices, replica, total = distribute.Devices, distribute.replica, distribute.total
 
 
 def has_accelerator() -> bool:
@@ -30,6 +31,8 @@ def gradients(fn: Callable[[], Any], variables: Sequence[Any], state: Sequence[A
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(watched)
         loss, aux = fn()
+        if (replicas := replica()[1]) > 1:
+            loss /= replicas
     return aux, tape.gradient(loss, watched)
 
 
@@ -38,6 +41,8 @@ def loop(goes_on: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any, 
 
 
 def when(condition: Any, fn: Callable[[], Any], otherwise: Callable[[], Any], state: Sequence[Any]) -> Any:
+    if replica()[1] > 1:
+        return distribute.keep_if(condition, fn, otherwise, state)
     return tf.cond(tf.convert_to_tensor(condition), fn, otherwise)
 
 

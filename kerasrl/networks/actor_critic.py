@@ -10,6 +10,7 @@ import keras
 from keras import layers, ops
 
 from kerasrl.networks.defaults import NetworkFactory, functional
+from kerasrl.networks.layers import all_layers
 from kerasrl.networks.outputs import Range, find_range, flat, require_width
 from kerasrl.networks.recurrent import RecurrentNetwork
 
@@ -161,10 +162,7 @@ def _value_comes_first(model: keras.Model, outputs: Any, width: int) -> bool:
 
 
 def _random_layers(model: keras.Model) -> list[str]:
-    found = set()
-    for layer in getattr(model, "layers", ()):
-        found.update([type(layer).__name__] if isinstance(layer, _RANDOM_LAYERS) else _random_layers(layer))
-    return sorted(found)
+    return sorted({type(layer).__name__ for layer in all_layers(model) if isinstance(layer, _RANDOM_LAYERS)})
 
 
 def _log(probabilities: Any) -> Any:

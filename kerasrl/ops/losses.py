@@ -19,9 +19,12 @@ def require_same_shape(**tensors: Tensor) -> None:
 
 
 def weighted_mean(values: Tensor, weight: Tensor) -> Tensor:
-    """The mean of `values * weight` over the samples that are not padding, which has the weight 0."""
+    """The mean of `values * weight` over the samples that are not padding, which has the weight 0.
+
+    Under a `tf.distribute` strategy it covers the whole batch, and not only this replica's rows.
+    """
     require_same_shape(values=values, weight=weight)
-    return ops.sum(values * weight) / ops.maximum(ops.sum(ops.sign(weight)), 1.0)
+    return backend.total(ops.sum(values * weight)) / ops.maximum(backend.total(ops.sum(ops.sign(weight))), 1.0)
 
 
 def standardize(values: Tensor, weight: Tensor) -> Tensor:

@@ -7,12 +7,18 @@ import keras
 import numpy as np
 
 from kerasrl import _checks
+from kerasrl.networks.layers import all_layers
 from kerasrl.saving import checkpoint, files
 
 
 def export(agent: keras.Model, path: str, format: str, serve: Callable[..., tuple[Any, Any]]) -> None:
     """`serve(leaves, mask, state, noise)` gives the actions and the next state."""
     _checks.one_of("tf_saved_model", "litert", "onnx")("format", format)
+    if format != "tf_saved_model" and any("16" in layer.compute_dtype for layer in all_layers(agent)):
+        raise ValueError(
+            f'`format="{format}"` needs float32, and this agent uses mixed precision. Save its weights, make it '
+            "again in float32, call `load_weights(path, training_state=False)`, and export that."
+        )
     # Imported here, since training on JAX must not load TensorFlow.
     from kerasrl.backend.serving import Servable
 

@@ -89,7 +89,7 @@ def write_state(agent: keras.Model, store: MutableMapping[str, Any]) -> None:
         "weights": _shapes(agent.weights),
         "state": {name: getattr(state, name) for name in _PLAIN},
         "random": [rng.bit_generator.state for rng in (state.rng, state.user_rng)],
-        "assigned": {name: keras.saving.serialize_keras_object(vars(agent)[name]) for name in state.assigned},
+        "assigned": {name: keras.saving.serialize_keras_object(vars(agent)[name]) for name in agent._assigned()},
         "compile": agent.get_compile_config() if optimizers else None,
         "optimizers": _describe(optimizers),
         "position": position,

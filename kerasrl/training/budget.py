@@ -1,7 +1,8 @@
 """How a call of `fit` splits its steps into epochs."""
 
+import bisect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kerasrl import _checks
 
@@ -15,6 +16,8 @@ class Budget:
     epochs: int
     # None spreads the steps evenly.
     steps_per_epoch: int | None
+    # Epochs that came before these, from a backup of a run with a smaller budget.
+    earlier: int = 0
 
     @classmethod
     def plan(cls, steps: int | None, epochs: int | None, steps_per_epoch: int | None, cycle: int) -> "Budget":
@@ -25,7 +28,13 @@ class Budget:
             return cls(steps, math.ceil(steps / steps_per_epoch), steps_per_epoch)
         return cls(steps, epochs or max(min(_EPOCHS, steps // cycle), 1), None)
 
+    def resumed(self, epoch: int, spent: int) -> "Budget":
+        """With enough epochs after `epoch` for the steps that are left."""
+        covered = bisect.bisect_right(range(1, self.epochs + 1), spent, key=self.spent_after)
+        return replace(self, earlier=max(epoch - covered, 0))
+
     def spent_after(self, epochs: int) -> int:
+        epochs -= self.earlier
         if self.steps_per_epoch is None:
             return -(-self.steps * min(epochs, self.epochs) // self.epochs)
         return min(self.steps_per_epoch * epochs, self.steps)

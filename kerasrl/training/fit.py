@@ -124,10 +124,12 @@ class _Run:
         stack.callback(setattr, agent._runtime, "position", None)
         self._begin()
         self.spent = position.spent
+        self.budget = budget.resumed(position.epoch, position.spent)
+        self.epochs = budget.epochs + self.budget.earlier
         self.interrupts = stack.enter_context(Interrupts())
         self.progress = stack.enter_context(contextlib.closing(Progress(verbose, budget.steps, self.spent)))
         logs: dict[str, float] = {}
-        for epoch in range(position.epoch, budget.epochs):
+        for epoch in range(position.epoch, self.epochs):
             if agent.stop_training or budget.is_used_up(self.spent, self.cycles.size):
                 break
             logs = self._run_epoch(epoch)
@@ -180,7 +182,7 @@ class _Run:
         values = logs.read()
         stale = logs.values.keys() - logs.fresh
         self.position.epoch, self.position.spent = epoch + 1, self.spent
-        self.progress.report_epoch(epoch, self.budget.epochs, values)
+        self.progress.report_epoch(epoch, self.epochs, values)
         for callback in self._unharmed(hooks.callbacks):
             monitors.end_epoch(callback, epoch, values, stale)
         return values

@@ -9,6 +9,7 @@ import numpy as np
 from keras import layers, ops
 
 from kerasrl import backend
+from kerasrl.networks.layers import all_layers
 
 # The loop must be traced before the logs' names are known, so it carries this many sums.
 _MAX_LOGS = 64
@@ -87,8 +88,14 @@ class Updates:
 
         def update(carry: Any) -> Any:
             index, _, totals, priorities = carry
+
+            def step(data: dict[str, Any]) -> dict[str, Any]:
+                # Again, since each replica has its own thread.
+                with agent._tracing(inputs["scalars"], done + index):
+                    return _checked(agent.train_step(data))
+
             with agent._tracing(inputs["scalars"], done + index):
-                logs = _checked(agent.train_step(batch_at(index)))
+                logs = agent._runtime.devices.run(step, batch_at(index))
                 priority = logs.pop("priority", None)
                 goes_on = ops.convert_to_tensor(agent._keeps_updating(logs))
             if self._priorities and priority is not None:
@@ -139,10 +146,9 @@ def _checked(logs: Any) -> dict[str, Any]:
 def _choose_jit(agent: keras.Model) -> bool | str:
     if agent._runtime.jit_compile != "auto":
         return bool(agent._runtime.jit_compile)
-    found, waiting = [], [agent]
-    while waiting:
-        found.append(layer := waiting.pop())
-        waiting += getattr(layer, "layers", [])
+    if agent._runtime.devices.distributed:
+        return False
+    found = list(all_layers(agent))
     # On a CPU, XLA's convolution gradients are slower than TensorFlow's own.
     slower = not backend.has_accelerator() and any(isinstance(layer, _CONVOLUTIONS) for layer in found)
     return False if slower or not all(layer.supports_jit for layer in found) else "auto"

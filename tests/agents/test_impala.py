@@ -77,5 +77,5 @@ def test_a_failed_actor_is_replaced_and_its_episode_cut(fault, tmp_path):
 
 
 def test_an_actor_that_keeps_failing_stops_the_run():
-    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="(?s)3 times in a row.*ZeroDivisionError"):
+    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match=r"(?s)3 times in a row.*ZeroDivisionError"):
         fit(small(kerasrl.IMPALA, SGD(0.0)), notebook_env(lambda env: 1 / (env.t - 2)), 10_000, num_envs=1, workers=1)

@@ -37,7 +37,7 @@ def test_a_failed_write_keeps_the_old_file(agent, name, tmp_path, monkeypatch):
         write(agent, tmp_path / name)
     assert (tmp_path / name).read_bytes() == before
     assert os.listdir(tmp_path) == [name]
-    with pytest.raises(FileNotFoundError, match="does not exist. Create it"):
+    with pytest.raises(FileNotFoundError, match=r"does not exist. Create it"):
         write(agent, tmp_path / "missing" / name)
 
 

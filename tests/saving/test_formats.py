@@ -73,3 +73,11 @@ def test_a_missing_extra_gives_its_command(module, extra, use, tmp_path, monkeyp
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         use(kerasrl.PPO(observation_space=VECTOR, action_space=spaces.Discrete(2)), tmp_path / "out")
+
+
+@pytest.mark.parametrize("format", ["litert", "onnx"])
+def test_mixed_precision_is_refused_with_the_way_round(format, tmp_path):
+    actor = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, dtype="mixed_bfloat16")])
+    agent = kerasrl.PPO(actor=actor, observation_space=VECTOR, action_space=spaces.Discrete(2))
+    with pytest.raises(ValueError, match="again in float32"):
+        agent.export(tmp_path / "policy", format)

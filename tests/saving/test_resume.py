@@ -80,7 +80,7 @@ def test_load_weights_before_any_fit_or_compile(tmp_path):
     whole, bare = kerasrl.DQN(hidden_units=(16,)), small(kerasrl.DQN)
     whole.load_weights(tmp_path / "agent.weights.h5")
     assert (whole.steps, len(whole.replay), whole.epsilon, int(whole.optimizer.iterations)) == (64, 64, 0.3, 12)
-    with pytest.raises(ValueError, match="RMSprop.*Adam.*training_state=False"):
+    with pytest.raises(ValueError, match=r"RMSprop.*Adam.*training_state=False"):
         bare.load_weights(tmp_path / "agent.weights.h5")
     bare.load_weights(tmp_path / "agent.weights.h5", training_state=False)
     assert (bare.steps, len(bare.replay), int(bare.optimizer.iterations)) == (0, 0, 0)
@@ -142,3 +142,24 @@ def test_a_kill_between_the_best_file_and_the_backup(tmp_path):
     kept = shutil.copy(tmp_path / "best.keras", tmp_path / "kept.keras")
     assert run_script(tmp_path, [5, 6, 7, 8])[1].epoch == [1, 2, 3, 4]
     assert (tmp_path / "best.keras").read_bytes() == kept.read_bytes()
+
+
+def test_a_kept_backup_goes_on_with_a_larger_budget(tmp_path):
+    def script(steps):
+        agent = small(kerasrl.A2C)
+        backup = callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False)
+        return agent.fit(Random, steps, epochs=4, callbacks=[backup], verbose=0)
+
+    assert script(64).epoch == [0, 1, 2, 3]
+    longer = script(128)
+    assert (longer.epoch, longer.history["steps"]) == ([4, 5], [96, 128])
+    assert script(128).epoch == []
+
+
+def test_weights_keep_an_assigned_noise_scale(tmp_path):
+    agent, fresh = small(kerasrl.DDPG), small(kerasrl.DDPG)
+    fit(agent, random_for(kerasrl.DDPG), 16)
+    agent.noise.stddev = 0.5
+    agent.save_weights(tmp_path / "a.weights.h5")
+    fresh.load_weights(tmp_path / "a.weights.h5")
+    assert fresh.noise.stddev == 0.5

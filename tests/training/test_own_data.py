@@ -123,7 +123,7 @@ def one_state(actions, rewards):
 
 def test_fit_without_an_environment_keeps_to_the_logged_actions():
     agent = small(kerasrl.DQN, Adam(0.01), conservative_weight=1.0, epsilon=0.0, **spaces_of(Steady()))
-    with pytest.raises(ValueError, match="replay.extend"):
+    with pytest.raises(ValueError, match=r"replay.extend"):
         fit(agent, None)
     # Without the conservative term, the unseen action would keep its value near 0 and win.
     agent.replay.extend(one_state([1] * 20, [-1.0] * 20))
@@ -135,9 +135,11 @@ def test_fit_without_an_environment_keeps_to_the_logged_actions():
 
 def test_cloning_keeps_td3_near_the_data_and_a_filled_replay_skips_the_warm_up():
     env = Steady(spaces.Box(0, 10, (1,)))
-    agent = small(kerasrl.TD3, Adam(0.01), cloning_weight=20.0, noise=kerasrl.GaussianNoise(0.0), **spaces_of(env))
+    decaying = Adam(keras.optimizers.schedules.PolynomialDecay(0.01, 500, 1e-4))
+    agent = small(kerasrl.TD3, decaying, cloning_weight=20.0, noise=kerasrl.GaussianNoise(0.0), **spaces_of(env))
     actions = np.linspace(2, 4, 50)[:, None]
     agent.replay.extend(one_state(actions, actions[:, 0]))
     assert agent.act([1.0], deterministic=False) == agent.act([1.0])
-    fit(agent, None, 400)
-    assert 3 < agent.act([1.0])[0] < 4
+    fit(agent, None, 1000)
+    # With u = a / 5 - 1, the loss is 20 (u - mean u)^2 - a / |a|, least at a = 3.2. Uncloned, a would go to 10.
+    assert agent.act([1.0])[0] == pytest.approx(3.2, abs=0.1)
