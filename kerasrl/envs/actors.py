@@ -1,15 +1,19 @@
 """A pool whose environments live in actors: other processes, here or on other machines.
 
-An actor is a `Server` with a few environments, and holds no model. A transport, such as `workers`,
+An actor is a `Server` with a few environments, and holds no model. A transport, `workers` or `ray`,
 supplies an `Actor` to reach each one.
 """
 
+import pickle
 import random
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import cloudpickle
+import gymnasium
 import numpy as np
 
 from kerasrl.envs import spaces
@@ -18,6 +22,9 @@ from kerasrl.envs.local import LocalPool
 from kerasrl.envs.make import Fallback, make_pool
 from kerasrl.envs.observations import BadValue
 from kerasrl.envs.pool import ALL, End, Ids, Pool, Step
+
+# A method of an environment: its name, arguments and keyword arguments.
+Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 
 class ActorFailed(RuntimeError):
@@ -45,12 +52,43 @@ class Reply:
     infos: list[dict[str, Any]] | None = None
 
 
+def maker_of(env: Any, max_steps: int | None = None) -> Any:
+    """For an id, a function that makes the environment in any process. Anything else is returned as it is."""
+    if not isinstance(env, str):
+        return env
+    # The entry, not the id, since an actor has its own registry. The user's limit replaces the entry's.
+    return partial(gymnasium.make, gymnasium.registry.get(env, env), max_episode_steps=max_steps)
+
+
+def encode(method: str, *arguments: Any) -> bytes:
+    """A request, for `Server.answer`."""
+    try:
+        return (pickle if method == "step" else cloudpickle).dumps((method, *arguments))
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"The `env` function cannot be sent to a worker: {error}. Let it open files and connections "
+            "itself, in place of using ones made outside it."
+        ) from error
+
+
 class Server:
     """The actor's side. `handle` takes `(method, *arguments)`, and returns `(outcome, value)`."""
 
     def __init__(self) -> None:
         self._pool: Any = None
         self.shared: Frame | None = None
+
+    def answer(self, message: bytes) -> bytes:
+        """`handle`, from what `encode` made to a pickle."""
+        # Through `handle`, so that an environment that fails to unpickle reports its traceback too.
+        outcome, value = self.handle("decode", message)
+        try:
+            return cloudpickle.dumps(self.handle(*value) if outcome == "done" else (outcome, value))
+        except (TypeError, pickle.PicklingError) as error:
+            return pickle.dumps(("failed", f"An info cannot be sent from the worker: {error}"))
+
+    def decode(self, message: bytes) -> Any:
+        return pickle.loads(message)
 
     def handle(self, method: str, *arguments: Any) -> tuple[str, Any]:
         try:
@@ -86,6 +124,24 @@ class Server:
             end.info = {key: end.info[key] for key in keys or () if key in end.info}
         return Reply(self._deliver(step.frame), self._pool.masked, step.reward, step.ends, infos)
 
+    def limit(self, max_steps: int | None) -> bool:
+        """Gives the same environments a new time limit, and says whether their episodes are known to end."""
+        self._pool = LocalPool(self._pool.envs, self._pool.interface, max_steps, owned=True)
+        return self._pool.time_limited
+
+    def call(self, calls: Sequence[Call]) -> list[Any]:
+        """Calls one method of each environment, and returns the results untouched."""
+        return [
+            _attribute(env, name)(*arguments, **keywords)
+            for env, (name, arguments, keywords) in zip(self._pool.envs, calls, strict=True)
+        ]
+
+    def has_mask_method(self) -> bool:
+        try:
+            return callable(_attribute(self._pool.envs[0], "action_masks"))
+        except AttributeError:
+            return False
+
     def close(self) -> None:
         if self._pool is not None:
             self._pool.close()
@@ -96,6 +152,10 @@ class Server:
         for array, value in zip(self.shared, frame):
             array[:] = value
         return None
+
+
+def _attribute(env: Any, name: str) -> Any:
+    return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
 
 
 class Actor:
@@ -112,6 +172,10 @@ class Actor:
     def share(self, interface: Interface, rows: int) -> Frame | None:
         """Shared memory into which the server will write its frames, if the transport has any."""
         return None
+
+    def started(self) -> bool:
+        """False if the server never ran, as on a machine that is gone. Its environments are not to blame for that."""
+        return True
 
     def stop(self, gently: bool) -> None:
         """Ends the actor. `gently` gives it a moment to close its environments."""
@@ -149,7 +213,7 @@ class ActorPool(Pool):
             self.interface = Interface(*map(spaces.from_config, configs))
             self.shared = [actor.share(self.interface, len(span)) for actor, span in zip(self.actors, self.spans)]
         except BaseException:
-            self.close()
+            self.stop()
             raise
 
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
@@ -176,13 +240,23 @@ class ActorPool(Pool):
         return self.merge({index: self.result(index) for index in range(len(self.actors))}, ALL)
 
     def close(self) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Ends the actors."""
         for index, actor in enumerate(self.actors):
             actor.stop(gently=index not in self.busy)
         self.actors = []
 
+    def replace(self, index: int) -> None:
+        """Ends an actor and starts another, which has no environments until it gets its recipe."""
+        self.actors[index].stop(gently=False)
+        self.busy.discard(index)
+        self.actors[index], self.shared[index] = self.launch(), None
+
     def request(self, index: int, method: str, *arguments: Any) -> None:
-        self.busy.add(index)
         self.actors[index].request(method, *arguments)
+        self.busy.add(index)
 
     def result(self, index: int) -> Any:
         span = self.spans[index]

@@ -1,13 +1,11 @@
 """From whatever a user passes as `env` to a pool."""
 
-from functools import partial
 from typing import Any
 
-import gymnasium
-
-from kerasrl.envs.actors import ActorPool, Recipe
+from kerasrl.envs.actors import ActorPool, Recipe, maker_of
 from kerasrl.envs.make import Fallback, is_instance, make_pool, pool_of
 from kerasrl.envs.pool import Pool
+from kerasrl.envs.ray import RayVectorEnv
 from kerasrl.envs.vector import vector_size
 from kerasrl.envs.workers import Worker
 
@@ -27,10 +25,10 @@ def open_pool(
                 "`num_envs` and `workers` need an id or a function that makes the environment, as in "
                 f"`fit(lambda: MyEnv(), num_envs=8)`. Received an environment that is already made: {env!r}."
             )
+        if isinstance(env, RayVectorEnv):
+            return env._lend(max_steps)
         return pool_of([env], fallback, max_steps, owned=False)
-    if isinstance(env, str):
-        # The entry, not the id, since a worker has its own registry. The user's limit replaces the entry's.
-        env = partial(gymnasium.make, gymnasium.registry.get(env, env), max_episode_steps=max_steps)
+    env = maker_of(env, max_steps)
     if not callable(env):
         raise TypeError(
             "Expected `env` to be a Gymnasium id, an object with `reset` and `step`, or a function that "

@@ -13,6 +13,8 @@ _POLL_SECONDS = 0.1
 _START_SECONDS = 120.0
 # An actor keeps failing if this many in a row each last fewer steps than this.
 _MAX_FAILURES, _HEALTHY_STEPS = 3, 1_000
+# Actors that never ran are counted apart: several in a row may be sent to machines that were lost together.
+_MAX_FAILED_STARTS = 10
 
 
 class Supervisor:
@@ -28,6 +30,7 @@ class Supervisor:
         self._pool, self._timeout, self._rng = pool, timeout, rng
         self._deadlines: dict[int, float] = {}
         self._steps, self._failures = [0] * len(pool.actors), [0] * len(pool.actors)
+        self._failed_starts = [0] * len(pool.actors)
         self.restarts = 0
 
     def send(self, ids: Ids, actions: np.ndarray) -> None:
@@ -50,17 +53,23 @@ class Supervisor:
                     self._steps[index] += len(pool.spans[index])
                     del self._deadlines[index]
             elif now > self._deadlines[index]:
-                self._replace(index, f"Actor {index} did not answer within `actor_timeout`, {self._timeout:g} seconds.")
+                late = f"Actor {index} did not answer within `actor_timeout`, {self._timeout:g} seconds."
+                self._replace(index, late if actor.started() else f"Actor {index} found no machine to start on.")
         return pool.merge(replies, np.concatenate([pool.spans[index] for index in replies])) if replies else None
 
     def _replace(self, index: int, reason: str) -> None:
         pool = self._pool
-        self._failures[index] = 1 + (self._failures[index] if self._steps[index] < _HEALTHY_STEPS else 0)
+        if pool.actors[index].started():
+            self._failed_starts[index] = 0
+            self._failures[index] = 1 + (self._failures[index] if self._steps[index] < _HEALTHY_STEPS else 0)
+        else:
+            self._failed_starts[index] += 1
         if self._failures[index] >= _MAX_FAILURES:
             raise ActorFailed(f"Actor {index} failed {_MAX_FAILURES} times in a row. The last time: {reason}")
+        if self._failed_starts[index] >= _MAX_FAILED_STARTS:
+            raise ActorFailed(f"Actor {index} did not start {_MAX_FAILED_STARTS} times in a row. {reason}")
         warnings.warn(f"Actor {index} is being replaced. {reason}", stacklevel=1)
-        pool.actors[index].stop(gently=False)
-        pool.actors[index], pool.shared[index] = pool.launch(), None
+        pool.replace(index)
         pool.request(index, "reset", int(self._rng.integers(2**30)), pool.use_masks, pool.recipes[index])
         self._deadlines[index] = time.monotonic() + max(self._timeout, _START_SECONDS)
         self._steps[index] = 0
