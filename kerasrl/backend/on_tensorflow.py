@@ -109,15 +109,14 @@ class Inference:
         except Untranslatable:
             return
         handles = self.program.handles
-        read = _trace(lambda: [tf.raw_ops.ReadVariableOp(resource=h, dtype=t) for h, t in handles], [], jit=True)
-        self._read = private.direct_call(read) if handles else lambda _: []
+        self._read = private.direct_read(*map(list, zip(*handles))) if handles else list
 
     def bind(self, scalars: np.ndarray) -> Callable[..., Arrays]:
         """A function of the batches alone, good until a variable changes."""
         if self._eager:
             return lambda *batches: [np.asarray(t) for t in self._fn(*map(tf.constant, (scalars, *batches)))]
         if self.program is not None:
-            return self.program.bind(scalars, [np.asarray(memoryview(tensor)) for tensor in self._read(())])
+            return self.program.bind(scalars, [np.asarray(memoryview(tensor)) for tensor in self._read()])
         return lambda *batches: [tensor.numpy() for tensor in self._call((scalars, *batches))]
 
 

@@ -129,7 +129,8 @@ class RayVectorEnv(VectorEnv):
         merged: dict[str, Any] = {}
         for row, info in enumerate(infos):
             merged = self._add_info(merged, info, row)
-        return concatenate(space, observations, create_empty_array(space, self.num_envs)), merged
+        empty: Any = create_empty_array(space, self.num_envs)
+        return concatenate(space, observations, empty), merged
 
 
 class _ClusterPool(ActorPool):

@@ -42,3 +42,16 @@ def test_direct_call():
     concrete = tf.function(lambda x: [total.assign_add(x) + 0, 2 * x]).get_concrete_function(tf.TensorSpec(()))
     assert [float(output) for output in private.direct_call(concrete)([np.array(3, np.float32)])] == [4, 6]
     assert total.numpy() == 4
+
+
+@pytest.mark.tensorflow
+def test_direct_read_gives_values_that_later_updates_leave_alone():
+    import tensorflow as tf
+
+    weight, count = tf.Variable([1.0, 2.0]), tf.Variable(3)
+    read = private.direct_read([weight.handle, count.handle], [weight.dtype, count.dtype])
+    before = [np.asarray(memoryview(tensor)) for tensor in read()]
+    tf.function(lambda: weight.assign_add([1.0, 1.0]), jit_compile=True)()
+    count.assign_add(1)
+    assert [array.tolist() for array in before] == [[1, 2], 3]
+    assert [tensor.numpy().tolist() for tensor in read()] == [[2, 3], 4]
