@@ -35,6 +35,7 @@ CONTENDERS = [
 ]
 PEERS = ("stable_baselines3", "sbx")
 WHOLE_STEPS = 200_000
+RUN_SECONDS = 1.5
 
 
 def make(contender: str, work: workloads.Workload) -> workloads.Runner | None:
@@ -46,16 +47,18 @@ def make(contender: str, work: workloads.Workload) -> workloads.Runner | None:
 
 
 def serve(contender: str) -> None:
-    """Answers each workload's name on stdin with a rate. The first request for a workload warms it up."""
-    current, runner = None, None
+    """Answers each workload's name on stdin with a rate. The first request warms it up, and sizes the runs."""
+    current, runner, steps = None, None, 0
     for name in map(str.strip, sys.stdin):
         work = workloads.WORKLOADS[name]
         with contextlib.redirect_stdout(sys.stderr):
-            steps = work.steps
             if name != current:
-                current, runner, steps = name, make(contender, work), max(steps // 4, 160)
+                current, runner, steps = name, make(contender, work), work.steps
+                if runner:
+                    runner(steps)
             start = time.perf_counter()
             rate = runner(steps) / (time.perf_counter() - start) if runner else 0
+            steps = max(round(rate * RUN_SECONDS), work.steps)
         print(rate, flush=True)
 
 

@@ -17,7 +17,7 @@ Runner = Callable[[int], int]
 class Workload:
     algorithm: str
     env: str
-    # Steps in one timed run.
+    # The fewest steps in a run.
     steps: int
     num_envs: int = 1
     rollout_steps: int = 1
@@ -40,10 +40,10 @@ class Workload:
         return gymnasium.wrappers.FrameStackObservation(env, 4)
 
 
-PPO = Workload("PPO", "CartPole-v1", 20_480, num_envs=8, rollout_steps=1024)
-A2C = Workload("A2C", "CartPole-v1", 16_000, num_envs=8, rollout_steps=40)
-DQN = Workload("DQN", "CartPole-v1", 4_096, rollout_steps=4, batch_size=64, updates_per_step=0.25)
-SAC = Workload("SAC", "Pendulum-v1", 240, rollout_steps=8, units=256)
+PPO = Workload("PPO", "CartPole-v1", 4096, num_envs=8, rollout_steps=1024)
+A2C = Workload("A2C", "CartPole-v1", 2000, num_envs=8, rollout_steps=40)
+DQN = Workload("DQN", "CartPole-v1", 512, rollout_steps=4, batch_size=64, updates_per_step=0.25)
+SAC = Workload("SAC", "Pendulum-v1", 112, rollout_steps=8, units=256)
 PONG = "ale_py:ALE/Pong-v5"
 
 WORKLOADS = {
@@ -53,13 +53,13 @@ WORKLOADS = {
     "dqn-grouped": replace(DQN, rollout_steps=64),
     "sac": SAC,
     "td3": replace(SAC, algorithm="TD3"),
-    "act-ppo": replace(PPO, steps=5000, acts=True),
-    "act-dqn": replace(DQN, steps=5000, acts=True),
+    "act-ppo": replace(PPO, acts=True),
+    "act-dqn": replace(DQN, acts=True),
     "ppo-custom": replace(PPO, custom=True),
     "a2c-custom": replace(A2C, custom=True),
     "dqn-custom": replace(DQN, custom=True),
     "ppo-atari": replace(PPO, env=PONG, steps=1024),
-    "dqn-atari": replace(DQN, env=PONG, steps=256, batch_size=32),
+    "dqn-atari": replace(DQN, env=PONG, steps=160, batch_size=32),
 }
 
 
@@ -97,7 +97,7 @@ def make_kerasrl(work: Workload) -> Runner:
 
 
 class KeepOpen(gymnasium.Wrapper):
-    """Seeding an Atari game reloads it, so only the first seed is passed on."""
+    """Outlives a `fit`, and ignores its seeds, since seeding an Atari game reloads it."""
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         return self.env.reset()
@@ -143,6 +143,9 @@ def make_peer(library: Any, work: Workload) -> Runner | None:
         }
     if work.algorithm == "DQN":
         options |= {"exploration_initial_eps": 0.05, "exploration_final_eps": 0.05, "target_update_interval": 1000}
+        if work.pixels and library.__name__ == "sbx":
+            # The width of its CNN's dense layer, which is 512 in the others.
+            options["policy_kwargs"] = {"net_arch": [512]}
     model = cls(policy, DummyVecEnv([work.make_env] * work.num_envs), seed=0, **options)
 
     def train(steps: int) -> int:

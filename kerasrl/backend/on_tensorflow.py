@@ -116,7 +116,7 @@ class Inference:
         if self._eager:
             return lambda *batches: [np.asarray(t) for t in self._fn(*map(tf.constant, (scalars, *batches)))]
         if self.program is not None:
-            return self.program.bind(scalars, [np.asarray(memoryview(tensor)) for tensor in self._read()])
+            return self.program.bind(scalars, self._read())
         return lambda *batches: [tensor.numpy() for tensor in self._call((scalars, *batches))]
 
 

@@ -41,9 +41,14 @@ def direct_call(concrete: Any) -> Callable[[Sequence[np.ndarray]], list[Any]]:
     return call
 
 
-def direct_read(handles: list[Any], dtypes: list[Any]) -> Callable[[], list[Any]]:
+def direct_read(handles: list[Any], dtypes: list[Any]) -> Callable[[], list[np.ndarray]]:
     """Reads variables in one op and without copying, in a fifth of the time of a function that does so."""
     from tensorflow.python.eager import context, execute
 
     eager, attributes = context.context(), ("N", len(handles), "dtypes", [dtype.as_datatype_enum for dtype in dtypes])
-    return lambda: execute.quick_execute("_ReadVariablesOp", len(handles), handles, attributes, eager)
+
+    def read() -> list[np.ndarray]:
+        tensors = execute.quick_execute("_ReadVariablesOp", len(handles), handles, attributes, eager)
+        return [tensor._numpy() for tensor in tensors]
+
+    return read

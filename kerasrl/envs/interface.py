@@ -14,6 +14,7 @@ from kerasrl.envs.actions import describe_actions
 from kerasrl.envs.observations import BadValue, Observations
 
 Frame = list[np.ndarray]
+_FLOATS = (float, int, np.float64, np.float32)
 
 
 class Interface:
@@ -68,6 +69,8 @@ class Interface:
 
 def as_rewards(values: Any, rows: int) -> np.ndarray:
     """One finite float a row, from numbers or one-element arrays."""
+    if type(values) is list and len(values) == rows and all([type(v) in _FLOATS and -3e38 < v < 3e38 for v in values]):
+        return np.array(values, np.float64)
     try:
         rewards = np.array(values, np.float64)
     except (TypeError, ValueError):

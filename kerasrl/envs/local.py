@@ -28,7 +28,8 @@ class LocalPool(Pool):
             observation, info = self._reset(row, seed + row)
             if row == 0:
                 self._source = self._mask_source("action_mask" in info, self._mask_methods[0] is not None)
-                self._frame = self.interface.zeros((self.num_envs,), self.masked)
+                self._frame, leaf = self.interface.zeros((self.num_envs,), self.masked), self.interface.leaves[0]
+                self._plain = (None, None) if self.masked or leaf.path else (leaf.shape, leaf.dtype)
             self._write(row, observation, info)
         self.interface.check(self._frame)
         return self._frame
@@ -36,9 +37,7 @@ class LocalPool(Pool):
     def step(self, actions: np.ndarray) -> Step:
         frame, lengths, max_steps = self._frame, self._lengths, self._max_steps
         # The usual observation, an array that needs no conversion, skips `_write`.
-        first = frame[0]
-        plain = len(frame) == 1 and not self.interface.leaves[0].path
-        shape, dtype = first.shape[1:], first.dtype
+        first, (shape, dtype) = frame[0], self._plain
         rewards, infos, ends = [], [], []
         live = True
         for row, action in enumerate(actions.tolist() if self._plain_ints else actions):
@@ -52,7 +51,7 @@ class LocalPool(Pool):
             ended = terminated or truncated
             if self._unmasked and info and "action_mask" in info:
                 raise missing_mask(row, " from `reset`")
-            if plain and type(observation) is np.ndarray and observation.shape == shape and observation.dtype is dtype:
+            if type(observation) is np.ndarray and observation.shape == shape and observation.dtype is dtype:
                 first[row] = observation
             else:
                 self._write(row, observation, info, final=ended)

@@ -28,6 +28,7 @@ class Leaf:
         self.is_box = isinstance(space, spaces.Box)
         self.is_image = self.is_box and space.dtype == np.uint8 and len(self.shape) >= 2
         self.dtype = _storage_dtype(space)
+        self._floats = self.dtype.kind == "f"
         # Categories only: how many values each entry has, and its first.
         self.sizes: np.ndarray | None = None
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -64,7 +65,7 @@ class Leaf:
             wrong = (batch < self.start) | (batch >= self.start + self.sizes)
             if wrong.any():
                 raise self._bad(batch, wrong, True, f"Expected a member of {self.space}.")
-        elif self.dtype.kind == "f" and np.count_nonzero(finite := np.isfinite(batch)) != batch.size:
+        elif self._floats and np.count_nonzero(finite := np.isfinite(batch)) != batch.size:
             raise self._bad(batch, ~finite, True, "Fill or drop missing values in the environment.")
 
     def _bad(self, array: np.ndarray, wrong: np.ndarray, batched: bool, fix: str) -> BadValue:

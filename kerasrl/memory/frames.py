@@ -94,13 +94,14 @@ class FrameStore:
                 self.spare[index] = np.zeros((2 * rows, *old.shape[1:]), old.dtype)
                 self.spare[index][: self.spare_used] = old[: self.spare_used]
 
-    def release(self, references: np.ndarray) -> None:
-        self._free += (~references[references < 0]).tolist()
+    def relink(self, slot: int, following: int) -> None:
+        """Frees the spare row that a stream's newest step led to, now that a slot holds its frame."""
+        self._free.append(~self.link.item(slot))
+        self.link[slot] = following
 
     def evict(self, slots: np.ndarray) -> None:
-        self.release(self.link[slots])
-        if self.stacked:
-            self.release(self.whole[slots])
+        for references in (self.link, self.whole) if self.stacked else (self.link,):
+            self._free += [~reference for reference in references[slots].tolist() if reference < 0]
 
     def find_free_rows(self, size: int) -> None:
         """Rebuilds the list of unused spare rows from the first `size` slots."""
@@ -108,7 +109,7 @@ class FrameStore:
         self._free = np.setdiff1d(np.arange(self.spare_used), ~references[references < 0]).tolist()
 
     def read(self, references: np.ndarray) -> Frame:
-        spared = np.flatnonzero(references < 0)
+        spared = (references < 0).nonzero()[0]
         frame = []
         for slots, spare, stacking in zip(self.slots, self.spare, self.stackings):
             if stacking:

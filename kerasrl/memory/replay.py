@@ -1,5 +1,6 @@
 """Uniform replay."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any
@@ -128,7 +129,8 @@ class ReplayBuffer:
         elif len(rows):
             serials = np.arange(self._added, self._added + len(rows))
             slots = serials % self.capacity
-            self._frames.evict(slots[serials >= self.capacity])
+            if self._added + len(rows) > self.capacity:
+                self._frames.evict(slots[serials >= self.capacity])
             self._frames.write(slots, rows.frame, rows.next_frame)
             self._action[slots], self._reward[slots] = rows.action, rows.reward
             self._terminated[slots] = rows.terminated
@@ -137,37 +139,31 @@ class ReplayBuffer:
             self._on_add(slots)
 
     def _link(self, rows: Transitions, slots: np.ndarray, consecutive: bool) -> None:
-        frames = self._frames
-        order = rows.stream.argsort(kind="stable")
-        streams = rows.stream[order]
-        changes = np.ones(len(rows) + 1, bool)
-        changes[1:-1] = streams[1:] != streams[:-1]
-        firsts, lasts = order[changes[:-1]], order[changes[1:]]
-
-        # Steps among these rows that another of them follows.
-        pairs = ~changes[1:-1] & ~rows.ended[order[:-1]]
-        earlier, later = order[:-1][pairs], order[1:][pairs]
-        if not consecutive:
-            chained = frames_equal([a[earlier] for a in rows.next_frame], [a[later] for a in rows.frame])
-            earlier, later = earlier[chained], later[chained]
-        loose = np.ones(len(rows), bool)
-        loose[earlier] = False
-        frames.link[slots[earlier]] = slots[later]
-        frames.link[slots[loose]] = frames.keep([array[loose] for array in rows.next_frame])
-
-        # Steps stored before, and not just overwritten, that each stream's first row follows.
-        names = rows.stream[firsts].tolist()
-        previous = np.array([self._open.pop(name, -1) for name in names])
-        held = previous >= max(self._added + len(rows) - self.capacity, 0)
-        previous, firsts = previous[held] % self.capacity, firsts[held]
-        if not consecutive:
-            chained = frames_equal(frames.read(frames.link[previous]), [a[firsts] for a in rows.frame])
-            previous, firsts = previous[chained], firsts[chained]
-        frames.release(frames.link[previous])
-        frames.link[previous] = slots[firsts]
-        for name, row, ended in zip(names, lasts.tolist(), rows.ended[lasts].tolist()):
+        """Points each step at the one that follows it, or else at a spare row with its next observation."""
+        frames, first = self._frames, self._added
+        oldest = max(first + len(rows) - self.capacity, 0)
+        # The row that follows another row, or a slot that was filled before. A plain loop, since a cycle
+        # often has so few rows that each NumPy call would outlast it.
+        after_row: dict[int, int] = {}
+        after_slot: dict[int, int] = {}
+        for row, (stream, ended) in enumerate(zip(rows.stream.tolist(), rows.ended.tolist())):
+            previous = self._open.pop(stream, -1)
+            if previous >= first:
+                after_row[previous - first] = row
+            elif previous >= oldest:
+                after_slot[previous % self.capacity] = row
             if not ended:
-                self._open[name] = self._added + row
+                self._open[stream] = first + row
+        if not consecutive:
+            after_row = _chained(after_row, [array[list(after_row)] for array in rows.next_frame], rows)
+            after_slot = _chained(after_slot, frames.read(frames.link[list(after_slot)]), rows)
+        links = [(first + after_row[row]) % self.capacity if row in after_row else -1 for row in range(len(rows))]
+        loose = [row for row, link in enumerate(links) if link < 0]
+        for row, reference in zip(loose, frames.keep([a.take(loose, axis=0) for a in rows.next_frame]).tolist()):
+            links[row] = reference
+        frames.link[slots] = links
+        for slot, row in after_slot.items():
+            frames.relink(slot, (first + row) % self.capacity)
 
     def _on_add(self, slots: np.ndarray) -> None:
         pass
@@ -227,3 +223,9 @@ class ReplayBuffer:
             self._clear()
             raise
         self._frames.find_free_rows(len(self))
+
+
+def _chained(followers: dict[int, int], ends: Frame, rows: Transitions) -> dict[int, int]:
+    """The `followers` whose row starts where the step before it ended."""
+    starts = [array[list(followers.values())] for array in rows.frame]
+    return dict(itertools.compress(followers.items(), frames_equal(ends, starts).tolist()))

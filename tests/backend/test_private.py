@@ -50,8 +50,8 @@ def test_direct_read_gives_values_that_later_updates_leave_alone():
 
     weight, count = tf.Variable([1.0, 2.0]), tf.Variable(3)
     read = private.direct_read([weight.handle, count.handle], [weight.dtype, count.dtype])
-    before = [np.asarray(memoryview(tensor)) for tensor in read()]
+    before = read()
     tf.function(lambda: weight.assign_add([1.0, 1.0]), jit_compile=True)()
     count.assign_add(1)
     assert [array.tolist() for array in before] == [[1, 2], 3]
-    assert [tensor.numpy().tolist() for tensor in read()] == [[2, 3], 4]
+    assert [array.tolist() for array in read()] == [[2, 3], 4]
