@@ -12,6 +12,7 @@ from pathlib import Path
 import gymnasium
 import keras
 import numpy as np
+import psutil
 
 import kerasrl
 
@@ -88,6 +89,32 @@ def atari() -> None:
         print(f"With {len(agent.replay):,} stacked 84x84 steps, the whole process takes {megabytes() / 1e3:.2f} GB")
 
 
+def football() -> None:
+    class Minimap(Frames):
+        observation_space = gymnasium.spaces.Box(0, 255, (72, 96, 4), np.uint8)
+
+        def reset(self, *, seed: int | None = None, options: object = None) -> tuple:
+            self.t = 0
+            return np.zeros((72, 96, 4), np.uint8), {}
+
+        def step(self, action: int) -> tuple:
+            self.t += 1
+            return np.full((72, 96, 4), self.t, np.uint8), 0.0, False, self.t == 200, {}
+
+    # A small encoder, since the frames' way from the actors to the update is what could leak.
+    encoder = keras.Sequential([keras.layers.AveragePooling2D(12), keras.layers.Flatten(), keras.layers.Dense(32)])
+    agent, sizes = kerasrl.IMPALA(encoder=encoder), []
+    agent.compile(jit_compile=False)
+
+    def watch(*_: object) -> None:
+        actors = sum(child.memory_info().rss for child in psutil.Process().children())
+        sizes.append(f"{megabytes():.0f} + {actors / 1e6:.0f}")
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=watch)]
+    agent.fit(Minimap, 1_000_000, num_envs=16, workers=2, callbacks=callbacks, verbose=0)
+    print(f"IMPALA's learner + actors, in MB after each 100,000 frames of 72x96x4: {', '.join(sizes)}")
+
+
 def calls() -> None:
     def trained() -> kerasrl.PPO:
         agent = kerasrl.PPO(rollout_steps=64)
@@ -110,7 +137,7 @@ def calls() -> None:
     print(f"Before and after 30 agents are trained and dropped: {sizes[2]:.0f} and {sizes[3]:.0f} MB")
 
 
-CHECKS = {check.__name__: check for check in (long_run, files, atari, calls)}
+CHECKS = {check.__name__: check for check in (long_run, files, atari, football, calls)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,0 +1,113 @@
+"""Runs the cross-agent tests on this machine's GPU, then times updates beside the same ones in plain PyTorch.
+
+    KERAS_BACKEND=jax python benchmarks/gpu.py
+
+It needs the `test` and `benchmarks` extras, with GPU builds of PyTorch and of the backend. Each time covers
+a cycle's updates, from arrays on the host to logs on the host. With no GPU it runs on the CPU, and says so.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+IMAGE, ACTIONS = (84, 84, 4), 6
+# For each agent: unroll length, unrolls, passes, batch size.
+SHAPES = {"PPO": (128, 8, 4, 256), "IMPALA": (32, 32, 1, 1024)}
+SAC_SIZES = {"observation": 17, "action": 6, "batch": 256, "updates": 32}
+RNG = np.random.default_rng(0)
+
+
+def ours(name: str) -> tuple[Callable[[], Any], int]:
+    """One cycle's updates, and the number of trained weights."""
+    import kerasrl
+    from kerasrl.memory.segment import Segment
+
+    if name == "SAC":
+        seen, taken, batch, updates = SAC_SIZES.values()
+        boxes = {"observation_space": spaces.Box(-1, 1, (seen,)), "action_space": spaces.Box(-1, 1, (taken,))}
+        agent: Any = kerasrl.SAC(**boxes, hidden_units=(256, 256), batch_size=batch, warmup_steps=0)
+        shape = (updates, 1)
+    else:
+        length, width, passes, batch = SHAPES[name]
+        options = {"batch_size": batch, "update_epochs": passes} if name == "PPO" else {"unroll_length": length}
+        options |= {"observation_space": spaces.Box(0, 255, IMAGE, np.uint8), "action_space": spaces.Discrete(ACTIONS)}
+        agent, shape = getattr(kerasrl, name)(rollout_steps=length * width, **options), (length, width)
+    agent.compile()
+    # Past `fit`, so that neither environments nor acting are timed.
+    segment = Segment(agent._interface, *shape, masked=False)
+    segment.frames[0][:] = RNG.integers(2 if name == "SAC" else 256, size=segment.frames[0].shape, dtype=np.uint8)
+    segment.reward[:] = RNG.normal(size=shape)
+    return lambda: agent._learn(segment), sum(int(np.prod(weight.shape)) for weight in agent.trainable_weights)
+
+
+def theirs(name: str) -> tuple[Callable[[], Any], int]:
+    import torch_updates
+
+    if name == "SAC":
+        return torch_updates.sac(*SAC_SIZES.values())
+    return torch_updates.actor_critic(name == "PPO", IMAGE, ACTIONS, *SHAPES[name])
+
+
+def describe(library: str) -> str:
+    if library == "pytorch":
+        import torch
+
+        return torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    import keras
+
+    return f"{keras.backend.backend()} on {keras.distribution.list_devices()}"
+
+
+@contextlib.contextmanager
+def profiled(folder: str) -> Any:
+    import keras
+
+    if keras.backend.backend() == "jax":
+        from jax.profiler import trace
+    else:
+        from tensorflow.profiler.experimental import Profile as trace
+    with trace(folder):
+        yield
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--skip-tests", action="store_true")
+    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--profile", metavar="FOLDER", help="writes a TensorBoard trace of each of our cycles")
+    parser.add_argument("--time", choices=["kerasrl", "pytorch"], help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not args.time:
+        if not args.skip_tests:
+            suites = [f"tests/{name}" for name in ("agents", "backend", "ops", "saving")]
+            # The tests start processes, which share the card.
+            shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+            subprocess.run(
+                [sys.executable, "-m", "pytest", *suites], cwd=Path(__file__).parents[1], env=os.environ | shared
+            )
+        # A process each, since a library may take all of the card's memory.
+        for library in ("kerasrl", "pytorch"):
+            subprocess.run([sys.executable, *sys.argv, "--time", library], check=True)
+        return
+    print(f"{args.time}: {describe(args.time)}")
+    for name in ("PPO", "IMPALA", "SAC"):
+        cycle, weights = (ours if args.time == "kerasrl" else theirs)(name)
+        seconds = statistics.median(timeit.repeat(cycle, number=1, repeat=1 + args.repeats)[1:])
+        print(f"  {name}, {weights:,} weights: {seconds * 1e3:,.1f} ms a cycle", flush=True)
+        if args.profile and args.time == "kerasrl":
+            with profiled(f"{args.profile}/{name}"):
+                cycle()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Draws the docs' plots from the files in `results/`, and prints the rows of their tables."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import numpy as np
+from matplotlib import pyplot, ticker
+
+HERE = Path(__file__).parent
+IMAGES = HERE.parent / "docs" / "images"
+LIBRARIES = {"kerasrl": "#d00000", "kerasrl-jax": "#f08080", "stable_baselines3": "#606060", "sbx": "#b0b0b0"}
+
+
+def speed() -> None:
+    results = json.loads((HERE / "results" / "speed.json").read_text())
+    peers = {name: max(rates.get("stable_baselines3", 0), rates.get("sbx", 0)) for name, rates in results.items()}
+    figure, panel = pyplot.subplots(figsize=(11, 3.8), layout="constrained")
+    for index, (library, colour) in enumerate(LIBRARIES.items()):
+        ratios = [rates.get(library, 0) / peers[name] for name, rates in results.items()]
+        panel.bar(np.arange(len(results)) + 0.2 * index - 0.3, ratios, 0.2, label=library, color=colour)
+    panel.set_xticks(range(len(results)), results, rotation=30, ha="right")
+    panel.set_ylabel("speed, over the faster peer's")
+    panel.grid(axis="y", alpha=0.3)
+    panel.legend(ncols=4)
+    figure.savefig(IMAGES / "speed.png", dpi=80)
+    for name, rates in results.items():
+        cells = [f"{rates[library]:,.0f}" if library in rates else "" for library in (*LIBRARIES, "limit")]
+        cells += [f"{rates[library] / peers[name]:.2f}" for library in ("kerasrl", "kerasrl-jax")]
+        print(f"| `{name}` |", " | ".join(cells), "|")
+
+
+def scores() -> None:
+    suites = tomllib.loads((HERE / "scores.toml").read_text())
+    # A later run of a seed replaces an earlier one.
+    runs: dict[tuple[str, str, str], dict[int, dict]] = {}
+    for row in map(json.loads, (HERE / "results" / "scores.jsonl").read_text().splitlines()):
+        runs.setdefault((row["suite"], row["task"], row["backend"]), {})[row["seed"]] = row
+    for (suite, name, backend), seeds in sorted(runs.items()):
+        found = [seeds[seed]["score"] for seed in sorted(seeds)]
+        print(f"| {suite} | {name} | {backend} | {', '.join(f'{x:,.0f}' for x in found)} | {np.mean(found):,.1f} |")
+    shown = [(suite, name) for suite in ("published", "memory") for name in suites[suite]]
+    figure, panels = pyplot.subplots(-(-len(shown) // 4), 4, figsize=(12, 7), layout="constrained")
+    for (suite, name), panel in zip(shown, panels.ravel()):
+        for row in runs.get((suite, name, "tensorflow"), {}).values():
+            panel.plot(*np.transpose(row["curve"]), marker=".")
+        if "published" in suites[suite][name]:
+            panel.axhline(suites[suite][name]["published"], color="black", linestyle="--", linewidth=1)
+        panel.set_title(name, fontsize=11)
+        panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        panel.grid(alpha=0.3)
+    figure.supxlabel("steps")
+    figure.supylabel("validation return")
+    figure.savefig(IMAGES / "scores.png", dpi=80)
+
+
+if __name__ == "__main__":
+    speed()
+    scores()
