@@ -19,11 +19,12 @@ CHANNELS = 10
 class AdSpend(gymnasium.Env):
     """A channel earns `strength * sqrt(share of the budget)`, and its strength drifts from day to day.
 
-    The observation is each channel's strength. The action weighs the channels, and need not sum to 1.
+    The observation is each channel's strength. The action is the logarithm of each channel's weight, so
+    that exploration moves a small share by as many per cent as a large one.
     """
 
     observation_space = spaces.Box(0, np.inf, (CHANNELS,), np.float32)
-    action_space = spaces.Box(0, 1, (CHANNELS,), np.float32)
+    action_space = spaces.Box(-4, 4, (CHANNELS,), np.float32)
     typical = np.geomspace(2e7, 1.9e8, CHANNELS)
 
     def reset(self, *, seed=None, options=None):
@@ -32,7 +33,7 @@ class AdSpend(gymnasium.Env):
         return self.strength(), {}
 
     def step(self, action):
-        shares = (action + 1e-6) / np.sum(action + 1e-6)
+        shares = np.exp(action) / np.sum(np.exp(action))
         revenue = np.sum(self.strength() * np.sqrt(shares))
         self.mood = 0.8 * self.mood + self.np_random.normal(0, 0.12, CHANNELS)
         return self.strength(), revenue, False, False, {}
@@ -61,7 +62,7 @@ def main():
         keras.Input((CHANNELS,)),
         layers.Dense(64, activation="relu"),
         layers.Dense(64, activation="relu"),
-        layers.Dense(CHANNELS, activation="sigmoid"),
+        layers.Dense(CHANNELS, activation="tanh"),
     ])  # fmt: skip
     action, observation = keras.Input((CHANNELS,), name="action"), keras.Input((CHANNELS,), name="observation")
     x = layers.Concatenate()([action, observation])
@@ -72,23 +73,23 @@ def main():
         actor=actor,
         critic=critic,
         gamma=0.0,  # Today's split does not change tomorrow's market. Raise this if yours does.
-        noise=kerasrl.GaussianNoise(0.3),
+        noise=kerasrl.GaussianNoise(0.15),
         warmup_steps=min(5000, args.steps // 4),
         batch_size=128,
         normalize_observations=True,
         normalize_rewards=True,
     )
     agent.compile(
-        actor_optimizer=keras.optimizers.Adam(5e-5, clipnorm=1.0),
+        actor_optimizer=keras.optimizers.Adam(1e-4, clipnorm=1.0),
         critic_optimizer=keras.optimizers.Adam(1e-3, clipnorm=1.0),
         metrics=["mae"],
     )
     best = keras.callbacks.EarlyStopping("val_reward_per_step", patience=10, restore_best_weights=True)
     agent.fit(AdSpend, args.steps, max_episode_steps=100, validation_env=AdSpend, callbacks=[best])
 
-    learned, equal = daily_revenue(agent.act), daily_revenue(lambda strength: np.ones(CHANNELS))
+    learned, equal = daily_revenue(agent.act), daily_revenue(lambda strength: np.zeros(CHANNELS))
     # Equal marginal returns put each share in proportion to the square of its strength.
-    optimum = daily_revenue(lambda strength: np.square(strength / strength.max()))
+    optimum = daily_revenue(lambda strength: 2 * np.log(strength / 6e7))
     print(f"Daily revenue: DDPG {learned:.4g}, equal split {equal:.4g}, optimum {optimum:.4g}.")
     print(f"The agent closes {(learned - equal) / (optimum - equal):.1%} of the gap.")
 

@@ -98,12 +98,14 @@ def read_bars(path, decimal=".", date_format="ISO8601"):
     table = table.replace("", None).dropna(how="all")
     date = next((name for name in ("date", "datetime", "timestamp", "time") if name in table), None)
     if date is None or "close" not in table:
-        raise ValueError(f"Expected the first line to name the columns date and close. Received: {list(table)}.")
+        raise ValueError(f"Line 1 must name the columns date and close, with no title above. It has {list(table)}.")
 
     def refuse(wrong, name, fix):
         if wrong.any():
             row = wrong.idxmax()
-            raise ValueError(f"Line {row + 2} has the {name} {table[name][row]!r}. {fix}")
+            if pd.isna(cell := table[name][row]):
+                raise ValueError(f"Line {row + 2} has no {name}. Fill it in, or delete the line.")
+            raise ValueError(f"Line {row + 2} has the {name} {cell!r}. {fix}")
 
     dates = pd.to_datetime(table[date], format=date_format, errors="coerce", utc=True)
     refuse(dates.isna(), date, 'Write dates as 2024-01-31, or pass their form, as in --date-format "%d/%m/%Y".')

@@ -2,7 +2,7 @@
 
 import keras as _keras
 
-from kerasrl import callbacks, networks, ops
+from kerasrl import callbacks, envs, networks, ops
 from kerasrl._plotting import plot_history
 from kerasrl._schedules import BySteps
 from kerasrl.agents.a2c import A2C
@@ -41,6 +41,7 @@ __all__ = [
     "PrioritizedReplayBuffer",
     "ReplayBuffer",
     "callbacks",
+    "envs",
     "load_agent",
     "networks",
     "ops",

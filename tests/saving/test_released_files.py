@@ -1,0 +1,78 @@
+"""Files that released versions saved. Every later version must open them whole, so never rewrite one.
+
+For a new format version, add its folder with `python -m tests.saving.test_released_files`.
+"""
+
+import json
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import kerasrl
+from kerasrl.saving.state import FORMAT_VERSION
+from tests.toys import AGENTS, OFF_POLICY, fit, random_for, small
+
+RELEASED = Path(__file__).parent / "released"
+PROBES = np.float32([[0.5, -0.2, 0.1], [-0.9, 0.7, 0.3], [0.0, 0.4, -0.8]])
+
+
+def make(cls):
+    options = {"normalize_observations": True, "normalize_rewards": True, "hidden_units": (4,)}
+    if cls in OFF_POLICY:
+        options |= {"replay": kerasrl.ReplayBuffer(40), "n_step": 2}
+    own = {
+        kerasrl.DQN: {"replay": kerasrl.PrioritizedReplayBuffer(40), "dueling": True, "quantiles": 3},
+        kerasrl.PPO: {"recurrent_units": 2, "clip_range": keras.optimizers.schedules.CosineDecay(0.2, 1000)},
+        kerasrl.DDPG: {"noise": kerasrl.OrnsteinUhlenbeckNoise(0.3)},
+    }
+    return small(cls, **options | own.get(cls, {}))
+
+
+def describe(agent):
+    """Figures that depend on each part of a file."""
+
+    def size(arrays):
+        return sum(float(np.abs(keras.ops.convert_to_numpy(array)).sum()) for array in arrays)
+
+    figures = {
+        "counters": [agent.steps, agent.updates],
+        "values": [agent.value(probe) for probe in PROBES],
+        "exploring": [float(np.sum(agent.act(probe, deterministic=False))) for probe in np.tile(PROBES, (3, 1))],
+        "weights": size(agent.get_weights()),
+        "optimizers": size(agent.optimizer.variables),
+    }
+    if isinstance(agent, kerasrl.OffPolicyAgent):
+        figures |= {f"replay {key}": size([array]) for key, array in agent.replay.sample(64).items()}
+    return figures
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
+@pytest.mark.parametrize("cls", AGENTS)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_released_file_opens_whole_and_trains_on(version, cls, suffix):
+    folder = RELEASED / f"v{version}"
+    if suffix == ".keras":
+        agent = keras.saving.load_model(folder / f"{cls.__name__}.keras")
+    else:
+        agent = make(cls)
+        agent.load_weights(folder / f"{cls.__name__}.weights.h5")
+    expected, found = json.loads((folder / "expected.json").read_text())[cls.__name__], describe(agent)
+    assert type(agent) is cls
+    assert {key: found[key] for key in expected} == {k: pytest.approx(v, 1e-4, 1e-5) for k, v in expected.items()}
+    if suffix == ".keras":
+        assert np.isfinite(fit(agent, random_for(cls), 16, epochs=1, num_envs=2)["loss"]).all()
+        assert agent.updates > expected["counters"][1]
+
+
+if __name__ == "__main__":
+    folder, figures = RELEASED / f"v{FORMAT_VERSION}", {}
+    folder.mkdir()
+    for cls in AGENTS:
+        agent = make(cls)
+        fit(agent, random_for(cls), num_envs=2)
+        agent.save(folder / f"{cls.__name__}.keras")
+        agent.save_weights(folder / f"{cls.__name__}.weights.h5")
+        figures[cls.__name__] = describe(agent)
+    (folder / "expected.json").write_text(json.dumps(figures, indent=1) + "\n")

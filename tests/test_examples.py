@@ -1,0 +1,84 @@
+"""A short run of every example, and the trading example's reader of prices."""
+
+import csv
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+from tests.toys import ROOT
+
+pytestmark = pytest.mark.tensorflow
+EXAMPLES = ROOT / "examples"
+FOOTBALL = "--num-actors 1 --num-envs 2 --frames-per-checkpoint 128 --total-environment-frames"
+# For each example: its arguments, a pattern of what it prints, and a pattern of a file that it leaves.
+RUNS = {
+    "ad_spend_ddpg": ("--steps 400", r"closes -?\d+\.\d% of the gap", None),
+    "atari_dqn": ("--steps 128 --capacity 1000 --episodes 1", r"episode_return\W+-\d\d", "runs/atari/Pong/*.h5"),
+    "car_racing_ppo": ("--steps 1024 --episodes 1", r"CarRacing-v3: -?\d+", "runs/car_racing/*.mp4"),
+    "cartpole": ("--steps 4096", r"scores \d+ of 500", "policy/saved_model.pb"),
+    "custom_a2c": ("--steps 400", r"A2C scores \d+\. Random actions score \d\d\.", None),
+    "football_impala": (f"{FOOTBALL} 128 --episodes 1", r"After 128 frames.* of 1 ", "runs/football/*/agent.keras"),
+    "trading_dqn": ("--steps 1280", r"DQN [+-]\d+\.\d%, buy-and-hold [+-]\d", None),
+    "tune": ("--trials 2 --steps 2048", r"best settings are .*units.* score \d+", "runs/tuning/oracle.json"),
+}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    def example(name, arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return "".join(capfd.readouterr())
+
+    monkeypatch.chdir(tmp_path)
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        monkeypatch.setenv(driver, "dummy")
+    return example
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_a_short_run(name, run, tmp_path):
+    arguments, printed, written = RUNS[name]
+    assert re.search(printed, run(name, arguments))
+    assert written is None or any(tmp_path.glob(written))
+    if name == "football_impala":
+        run(name, f"{FOOTBALL} 256 --episodes 0")
+        with next(tmp_path.rglob("log.csv")).open() as log:
+            assert [(row["epoch"], row["steps"]) for row in csv.DictReader(log)] == [("0", "128"), ("1", "256")]
+
+
+@pytest.fixture(scope="module")
+def read_bars():
+    return runpy.run_path(str(EXAMPLES / "trading_dqn.py"))["read_bars"]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("date,close\n2024-01-02,1.5\n2024-02-01,2\n", {}),
+        ("\ufeffDate , Close\r\n2024-02-01, 2\r\n\r\n2024-01-02, 1.5\r\n,\r\n", {}),
+        ("Date;Volume;Close\n02.01.2024;9;1,5\n01.02.2024;9;2\n", {"decimal": ",", "date_format": "%d.%m.%Y"}),
+    ],
+)
+def test_prices_as_people_save_them(text, options, read_bars, tmp_path):
+    (tmp_path / "bars.csv").write_bytes(text.encode())
+    np.testing.assert_array_equal(read_bars(tmp_path / "bars.csv", **options), [[1.5] * 4, [2] * 4])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("date,close\n01/02/2024,1\n", "Line 2 .*01/02/2024.*--date-format"),
+        ("date;close\n2024-01-02;1,5\n", "Line 2 .*1,5.*--decimal"),
+        ("date,close\n2024-01-02,1\n2024-01-03,\n", "Line 3 has no close"),
+        ("date,close\n2024-01-02,1\n2024-01-02,2\n", "Line 3 .*earlier line"),
+        ("day,price\n2024-01-02,1\n", "columns date and close"),
+    ],
+)
+def test_doubtful_prices_are_refused(text, message, read_bars, tmp_path):
+    (tmp_path / "bars.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_bars(tmp_path / "bars.csv")
