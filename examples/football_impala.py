@@ -49,10 +49,23 @@ def make_env(level, training=True):
     return gfootball.env.create_environment(level, rewards="scoring,checkpoints" if training else "scoring")
 
 
+def make_encoder():
+    """Normalises its features. The minimap is a few dots on black, so plain ones are too small to move the policy."""
+    return keras.Sequential([
+        keras.Input((72, 96, 4)),
+        keras.layers.Conv2D(16, 8, 4, activation="relu"),
+        keras.layers.Conv2D(32, 4, 2, activation="relu"),
+        keras.layers.Flatten(),
+        keras.layers.Dense(256),
+        keras.layers.LayerNormalization(epsilon=1e-6),
+        keras.layers.ReLU(),
+    ])  # fmt: skip
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--level", default="academy_empty_goal_close")
-    parser.add_argument("--total-environment-frames", type=float, default=60_000)
+    parser.add_argument("--total-environment-frames", type=float, default=153_600)
     parser.add_argument("--num-actors", type=int, default=2, help="worker processes")
     parser.add_argument("--num-envs", type=int, default=16, help="games, which the actors share out")
     parser.add_argument("--frames-per-checkpoint", type=int, default=5_120)
@@ -63,8 +76,9 @@ def main():
     folder.mkdir(parents=True, exist_ok=True)
 
     # A drill lasts seconds and a match 3,000 frames, so a match needs the longer horizon.
-    gamma = 0.98 if args.level.startswith("academy") else 0.997
-    agent = kerasrl.IMPALA(gamma=gamma, gae_lambda=0.95, entropy_weight=1e-3, seed=0)
+    gamma = 0.97 if args.level.startswith("academy") else 0.997
+    keras.utils.set_random_seed(0)
+    agent = kerasrl.IMPALA(encoder=make_encoder(), gamma=gamma, unroll_length=32, entropy_weight=1e-3)
     agent.compile(keras.optimizers.Adam(3e-4, epsilon=1e-5, global_clipnorm=0.5))
     agent.fit(
         lambda: make_env(args.level),

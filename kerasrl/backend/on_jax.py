@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from kerasrl.backend import private
+from kerasrl.backend.jax_host_flow import HostFlow
 
 # Keras's LossScaleOptimizer assigns variables inside `ops.cond`, which JAX does not allow.
 SCALES_LOSS = False
@@ -105,7 +106,8 @@ def when(condition: Any, fn: Callable[[], Any], otherwise: Callable[[], Any], st
 class Function:
     """Compiles `fn`, which maps a nest of tensors to a list of tensors and may change variables.
 
-    It is called with arrays and returns arrays. JAX always compiles with XLA, whatever `jit` says.
+    It is called with arrays and returns arrays. JAX always compiles with XLA. On a CPU, `jit=False` only
+    leaves the loops over convolutions to Python.
     """
 
     def __init__(self, fn: Callable[[Any], Any], state: Sequence[Any], jit: bool | str, eager: bool) -> None:
@@ -113,7 +115,8 @@ class Function:
             outputs, after = _run(lambda: fn(inputs), state, values)
             return outputs, _changes(values, after)
 
-        self._fn, self._state, self._eager, self._pure = fn, state, eager, jax.jit(pure)
+        self._fn, self._state, self._eager = fn, state, eager
+        self._pure: Any = jax.jit(pure) if jit or has_accelerator() else HostFlow(pure)
 
     def trace(self, inputs: Any) -> None:
         self._pure.trace(_values(self._state), inputs)
