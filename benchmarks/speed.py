@@ -35,7 +35,7 @@ CONTENDERS = [
 ]
 PEERS = ("stable_baselines3", "sbx")
 WHOLE_STEPS = 200_000
-RUN_SECONDS = 1.5
+RUN_SECONDS = 1.0
 
 
 def make(contender: str, work: workloads.Workload) -> workloads.Runner | None:

@@ -65,7 +65,7 @@ class Agent(Algorithm):
             critic_optimizer: For the critic alone.
             loss: Compares value predictions with their targets, in place of the agent's own.
             metrics: Likewise, for the logs.
-            jit_compile: Whether updates use XLA. "auto" does, except for convolutions on a CPU.
+            jit_compile: Whether to use XLA. "auto" does, except for the gradients of convolutions on a CPU.
             run_eagerly: Compiles nothing, so that a breakpoint in `train_step` works.
             **other_optimizers: Any other name from `default_optimizers`, such as SAC's `entropy_optimizer`.
         """

@@ -19,6 +19,7 @@ _active = importlib.import_module(f"kerasrl.backend.on_{keras.backend.backend()}
 Devices = _active.Devices
 Function = _active.Function
 Inference = _active.Inference
+apply = _active.apply
 argmax = _active.argmax
 gradients = _active.gradients
 loop = _active.loop

@@ -11,6 +11,7 @@ import numpy as np
 
 from kerasrl.backend import private
 from kerasrl.backend.jax_host_flow import HostFlow
+from kerasrl.backend.padding import on_powers_of_two
 
 # Keras's LossScaleOptimizer assigns variables inside `ops.cond`, which JAX does not allow.
 SCALES_LOSS = False
@@ -68,6 +69,10 @@ def gradients(fn: Callable[[], Any], variables: Sequence[Any], state: Sequence[A
     return aux, grads
 
 
+def apply(optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+    optimizer.apply(grads, variables)
+
+
 def loop(goes_on: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any, state: Sequence[Any]) -> Any:
     if not isinstance(goes_on(carry), jax.core.Tracer):
         while goes_on(carry):
@@ -106,8 +111,8 @@ def when(condition: Any, fn: Callable[[], Any], otherwise: Callable[[], Any], st
 class Function:
     """Compiles `fn`, which maps a nest of tensors to a list of tensors and may change variables.
 
-    It is called with arrays and returns arrays. JAX always compiles with XLA. On a CPU, `jit=False` only
-    leaves the loops over convolutions to Python.
+    It is called with arrays and returns arrays. JAX always compiles with XLA. On a CPU, a `jit` of False
+    or "convolutions" only leaves the loops over convolutions to Python.
     """
 
     def __init__(self, fn: Callable[[Any], Any], state: Sequence[Any], jit: bool | str, eager: bool) -> None:
@@ -116,7 +121,7 @@ class Function:
             return outputs, _changes(values, after)
 
         self._fn, self._state, self._eager = fn, state, eager
-        self._pure: Any = jax.jit(pure) if jit or has_accelerator() else HostFlow(pure)
+        self._pure: Any = jax.jit(pure) if jit in (True, "auto") or has_accelerator() else HostFlow(pure)
 
     def trace(self, inputs: Any) -> None:
         self._pure.trace(_values(self._state), inputs)
@@ -133,7 +138,9 @@ class Function:
 class Inference:
     """Compiles `fn(scalars, *batches)`, which changes no variable. Batches are padded to a power of two."""
 
-    def __init__(self, fn: Callable[..., Any], example: Arrays, state: Sequence[Any], eager: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], example: Arrays, state: Sequence[Any], jit: bool | str, eager: bool
+    ) -> None:
         def pure(values: list[Any], *inputs: Any) -> Any:
             return _run(lambda: fn(*inputs), state, values)[0]
 
@@ -142,15 +149,7 @@ class Inference:
     def bind(self, scalars: np.ndarray) -> Callable[..., Arrays]:
         """A function of the batches alone, good until a variable changes."""
         values = _values(self._state)
-
-        def call(*batches: np.ndarray) -> Arrays:
-            rows = len(batches[0])
-            if rows & (rows - 1):
-                index = np.minimum(np.arange(1 << rows.bit_length()), rows - 1)
-                return [output[:rows] for output in call(*(batch[index] for batch in batches))]
-            return [np.array(tensor) for tensor in self._pure(values, scalars, *batches)]
-
-        return call
+        return on_powers_of_two(lambda *batches: [np.array(t) for t in self._pure(values, scalars, *batches)])
 
 
 def _values(variables: Sequence[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from kerasrl import backend
 from kerasrl.envs.interface import Frame
 from kerasrl.envs.pool import ALL, Ids
+from kerasrl.training.updates import choose_jit
 
 
 def answer(agent: keras.Model, question: str, frame: list[Any], noise: Any = None, state: Any = None) -> list[Any]:
@@ -50,7 +51,8 @@ def bind(agent: keras.Model, question: str, masked: bool) -> Callable[..., list[
                 return answer(agent, question, list(batches[: len(frame)]), **dict(zip(names, batches[len(frame) :])))
 
         example = [agent._scalars(), *frame, *(np.zeros((1, widths[name]), np.float32) for name in names)]
-        functions[question, masked] = backend.Inference(traced, example, agent.variables, agent.run_eagerly)
+        options = choose_jit(agent), agent.run_eagerly
+        functions[question, masked] = backend.Inference(traced, example, agent.variables, *options)
     return functions[question, masked].bind(agent._scalars())
 
 

@@ -127,7 +127,7 @@ def minimize(
     def step() -> Any:
         if variables:
             result, grads = backend.gradients(forward, variables, state)
-            optimizer.apply(grads, variables)
+            backend.apply(optimizer, grads, variables)
         else:
             result = forward()[1]
         results.append(result)

@@ -61,7 +61,7 @@ class Updates:
         self.names: list[str] | None = None
         self._has_priority = False
         self._metrics = agent._runtime.metrics
-        self._function = backend.Function(self._run, agent._all_variables(), _choose_jit(agent), agent.run_eagerly)
+        self._function = backend.Function(self._run, agent._all_variables(), choose_jit(agent), agent.run_eagerly)
 
     def trace(self, inputs: dict[str, Any]) -> None:
         if self.names is None and not self._agent.run_eagerly:
@@ -143,12 +143,15 @@ def _checked(logs: Any) -> dict[str, Any]:
     return dict(logs)
 
 
-def _choose_jit(agent: keras.Model) -> bool | str:
+def choose_jit(agent: keras.Model) -> bool | str:
+    """What `compile` asked for, or else False, "auto" or "convolutions", as `backend.Function` takes them."""
     if agent._runtime.jit_compile != "auto":
         return bool(agent._runtime.jit_compile)
     if agent._runtime.devices.distributed:
         return False
     found = list(all_layers(agent))
+    if not all(layer.supports_jit for layer in found):
+        return False
     # On a CPU, XLA's convolution gradients are slower than TensorFlow's own.
     slower = not backend.has_accelerator() and any(isinstance(layer, _CONVOLUTIONS) for layer in found)
-    return False if slower or not all(layer.supports_jit for layer in found) else "auto"
+    return "convolutions" if slower else "auto"

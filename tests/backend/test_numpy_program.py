@@ -42,7 +42,7 @@ def test_each_op_equals_tensorflow(monkeypatch):
     used = set()
     monkeypatch.setattr(numpy_program, "translate", lambda op: used.add(op.type) or numpy_ops.translate(op))
     scalars, x = np.zeros(1, np.float32), np.random.default_rng(0).normal(0, 3, (9, 4)).astype(np.float32)
-    function = backend.Inference(lambda _, x: everything(x), [scalars, x], [], eager=False)
+    function = backend.Inference(lambda _, x: everything(x), [scalars, x], [], jit=False, eager=False)
     assert used == {*numpy_ops._PLAIN, *numpy_ops._REDUCTIONS, *numpy_ops._WITH_ATTRIBUTES}
     for ours, theirs in zip(function.bind(scalars)(x), everything(ops.convert_to_tensor(x)), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.numpy().dtype, theirs.shape)
