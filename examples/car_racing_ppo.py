@@ -135,8 +135,8 @@ def main():
     agent.save(args.logdir / "agent.keras")
     score = agent.evaluate(make_real, args.episodes, seed=10_000, verbose=0)
     print(f"Score on CarRacing-v3: {score['episode_return']:.0f} ± {score['episode_return_std']:.0f}")
-    agent.evaluate(lambda: make_real(args.logdir), 1, seed=0, verbose=0)
-    print(f"The video is in {args.logdir}.")
+    agent.evaluate(lambda: make_real(args.logdir / "video"), 1, seed=0, verbose=0)
+    print(f"The video is in {args.logdir / 'video'}.")
 
 
 if __name__ == "__main__":

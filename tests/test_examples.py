@@ -17,7 +17,7 @@ FOOTBALL = "--num-actors 1 --num-envs 2 --frames-per-checkpoint 128 --total-envi
 RUNS = {
     "ad_spend_ddpg": ("--steps 400", r"closes -?\d+\.\d% of the gap", None),
     "atari_dqn": ("--steps 128 --capacity 1000 --episodes 1", r"episode_return\W+-\d\d", "runs/atari/Pong/*.h5"),
-    "car_racing_ppo": ("--steps 1024 --episodes 1", r"CarRacing-v3: -?\d+", "runs/car_racing/*.mp4"),
+    "car_racing_ppo": ("--steps 1024 --episodes 1", r"CarRacing-v3: -?\d+", "runs/car_racing/video/*.mp4"),
     "cartpole": ("--steps 4096", r"scores \d+ of 500", "policy/saved_model.pb"),
     "custom_a2c": ("--steps 400", r"A2C scores \d+\. Random actions score \d\d\.", None),
     "football_impala": (f"{FOOTBALL} 128 --episodes 1", r"After 128 frames.* of 1 ", "runs/football/*/agent.keras"),
