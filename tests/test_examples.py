@@ -12,7 +12,7 @@ from tests.toys import ROOT
 
 pytestmark = pytest.mark.tensorflow
 EXAMPLES = ROOT / "examples"
-FOOTBALL = "--num-actors 1 --num-envs 2 --frames-per-checkpoint 128 --total-environment-frames"
+FOOTBALL = "--num-actors 1 --num-envs 2 --frames-per-checkpoint 256 --total-environment-frames"
 # For each example: its arguments, a pattern of what it prints, and a pattern of a file that it leaves.
 RUNS = {
     "ad_spend_ddpg": ("--steps 400", r"closes -?\d+\.\d% of the gap", None),
@@ -20,7 +20,7 @@ RUNS = {
     "car_racing_ppo": ("--steps 1024 --episodes 1", r"CarRacing-v3: -?\d+", "runs/car_racing/video/*.mp4"),
     "cartpole": ("--steps 4096", r"scores \d+ of 500", "policy/saved_model.pb"),
     "custom_a2c": ("--steps 400", r"A2C scores \d+\. Random actions score \d\d\.", None),
-    "football_impala": (f"{FOOTBALL} 128 --episodes 1", r"After 128 frames.* of 1 ", "runs/football/*/agent.keras"),
+    "football_impala": (f"{FOOTBALL} 256 --episodes 1", r"After 256 frames.* of 1 ", "runs/football/*/agent.keras"),
     "trading_dqn": ("--steps 1280", r"DQN [+-]\d+\.\d%, buy-and-hold [+-]\d", None),
     "tune": ("--trials 2 --steps 2048", r"best settings are .*units.* score \d+", "runs/tuning/oracle.json"),
 }
@@ -45,9 +45,9 @@ def test_a_short_run(name, run, tmp_path):
     assert re.search(printed, run(name, arguments))
     assert written is None or any(tmp_path.glob(written))
     if name == "football_impala":
-        run(name, f"{FOOTBALL} 256 --episodes 0")
+        run(name, f"{FOOTBALL} 512 --episodes 0")
         with next(tmp_path.rglob("log.csv")).open() as log:
-            assert [(row["epoch"], row["steps"]) for row in csv.DictReader(log)] == [("0", "128"), ("1", "256")]
+            assert [(row["epoch"], row["steps"]) for row in csv.DictReader(log)] == [("0", "256"), ("1", "512")]
 
 
 @pytest.fixture(scope="module")

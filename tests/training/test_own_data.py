@@ -135,11 +135,12 @@ def test_fit_without_an_environment_keeps_to_the_logged_actions():
 
 def test_cloning_keeps_td3_near_the_data_and_a_filled_replay_skips_the_warm_up():
     env = Steady(spaces.Box(0, 10, (1,)))
-    decaying = Adam(keras.optimizers.schedules.PolynomialDecay(0.01, 500, 1e-4))
+    decaying = Adam(keras.optimizers.schedules.PolynomialDecay(0.01, 1500, 1e-4))
     agent = small(kerasrl.TD3, decaying, cloning_weight=20.0, noise=kerasrl.GaussianNoise(0.0), **spaces_of(env))
     actions = np.linspace(2, 4, 50)[:, None]
     agent.replay.extend(one_state(actions, actions[:, 0]))
     assert agent.act([1.0], deterministic=False) == agent.act([1.0])
-    fit(agent, None, 1000)
+    # Long enough for the critic to learn that the value is a.
+    fit(agent, None, 3000)
     # With u = a / 5 - 1, the loss is 20 (u - mean u)^2 - a / |a|, least at a = 3.2. Uncloned, a would go to 10.
     assert agent.act([1.0])[0] == pytest.approx(3.2, abs=0.1)
