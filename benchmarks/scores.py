@@ -9,7 +9,6 @@ did not use. Results are added to a JSON-lines file, which `plots.py` reads.
 
 import argparse
 import json
-import time
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,6 @@ def make_env(name: str) -> gymnasium.Env:
 
 
 def run(task: dict[str, Any], seed: int) -> dict[str, Any]:
-    start = time.perf_counter()
     agent = getattr(kerasrl, task["class"])(seed=seed, **task.get("agent", {}))
     rate = task.get("learning_rate")
     agent.compile(rate and keras.optimizers.Adam(rate, epsilon=1e-5, global_clipnorm=0.5))
@@ -59,8 +57,7 @@ def run(task: dict[str, Any], seed: int) -> dict[str, Any]:
     ).history
     result = agent.evaluate(make_env(task["env"]), 20, max_episode_steps=limit, seed=EVALUATION_SEED, verbose=0)
     curve = [[steps, round(score, 1)] for steps, score in zip(history["steps"], history["val_episode_return"])]
-    seconds = round(time.perf_counter() - start)
-    return {"score": round(result["episode_return"], 1), "steps": agent.steps, "seconds": seconds, "curve": curve}
+    return {"score": round(result["episode_return"], 1), "steps": agent.steps, "curve": curve}
 
 
 def main() -> None:
@@ -78,9 +75,7 @@ def main() -> None:
         for seed in args.seeds or range(task.get("seeds", 5 if args.suite == "defaults" else 3)):
             result = run(task, seed)
             scores.append(result["score"])
-            print(
-                f"{name}, seed {seed}: {scores[-1]} after {result['steps']:,} steps, {result['seconds']} s", flush=True
-            )
+            print(f"{name}, seed {seed}: {scores[-1]} after {result['steps']:,} steps", flush=True)
             row = {"suite": args.suite, "task": name, "seed": seed, "backend": keras.backend.backend(), **result}
             with args.output.open("a") as file:
                 print(json.dumps(row), file=file)
