@@ -48,19 +48,22 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for kill in range(args.kills + 1):
             command = [sys.executable, __file__, "--train", folder]
+            started = time.time()
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
                 assert process.stdout is not None
-                lines = [process.stdout.readline()]
-                time.sleep(random.uniform(0, 1.5))
+                # The first epoch is mostly compilation, so most kills wait for a later one.
+                lines = [process.stdout.readline() for _ in range(random.randint(1, 4))]
+                time.sleep(random.uniform(0, 1))
                 process.kill()
                 lines += process.stdout.readlines()
-            assert lines[0], f"Restart {kill} failed."
+            assert all(lines), f"Restart {kill} failed."
             epoch, steps, held, updates = map(int, lines[0].split())
             assert reached <= epoch <= reached + 1, f"Epoch {reached} had begun, but restart {kill} is at {epoch}."
             assert (steps, held) == (epoch * STEPS_PER_EPOCH, min(steps, 20_000))
             assert updates == max(steps - 256, 0) // 16, "The warm-up ran again, or the optimizer was reset."
             reached = int(lines[-1].split()[0])
-            mid_save += kill < args.kills and any(Path(folder).rglob("*.partial"))
+            unfinished = any(path.stat().st_mtime > started for path in Path(folder).rglob("*.partial"))
+            mid_save += kill < args.kills and unfinished
     print(f"{args.kills} kills, {mid_save} with a save unfinished. Each restart resumed at the epoch in progress.")
     print(f"The run reached epoch {reached}.")
     return None
