@@ -47,7 +47,7 @@ class DQN(OffPolicyAgent):
         **kwargs: See `OffPolicyAgent`.
     """
 
-    _DEFAULT_HIDDEN_UNITS = (128, 128)
+    _DEFAULT_HIDDEN_UNITS = (256, 256)
 
     epsilon = Scheduled(_checks.fraction)
     double = Setting(_checks.flag)

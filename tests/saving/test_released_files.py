@@ -9,6 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import kerasrl
 from kerasrl.saving.state import FORMAT_VERSION
@@ -64,6 +65,26 @@ def test_a_released_file_opens_whole_and_trains_on(version, cls, suffix):
     if suffix == ".keras":
         assert np.isfinite(fit(agent, random_for(cls), 16, epochs=1, num_envs=2)["loss"]).all()
         assert agent.updates > expected["counters"][1]
+
+
+# Trainable parameters for a vector of 3, and for a 36x36 colour image.
+DEFAULT_SIZES = {
+    kerasrl.PPO: [9029, 110757],
+    kerasrl.A2C: [9029, 110757],
+    kerasrl.IMPALA: [9029, 110757],
+    kerasrl.DQN: [67330, 110242],
+    kerasrl.DDPG: [134915, 308131],
+    kerasrl.TD3: [202500, 506020],
+    kerasrl.SAC: [203015, 507047],
+}
+
+
+@pytest.mark.parametrize("cls", AGENTS)
+def test_default_networks_keep_the_size_that_saved_files_rely_on(cls):
+    actions = spaces.Discrete(2) if cls is kerasrl.DQN else spaces.Box(-1, 1, (2,))
+    observations = [spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (36, 36, 3), np.uint8)]
+    agents = [cls(observation_space=space, action_space=actions) for space in observations]
+    assert [sum(np.prod(v.shape) for v in agent.trainable_variables) for agent in agents] == DEFAULT_SIZES[cls]
 
 
 if __name__ == "__main__":
