@@ -115,13 +115,14 @@ def football() -> None:
     print(f"IMPALA's learner + actors, in MB after each 100,000 frames of 72x96x4: {', '.join(sizes)}")
 
 
-def calls() -> None:
-    def trained() -> kerasrl.PPO:
-        agent = kerasrl.PPO(rollout_steps=64)
-        agent.compile()
-        agent.fit("CartPole-v1", 64, verbose=0)
-        return agent
+def trained(jit_compile: bool | str = "auto") -> kerasrl.PPO:
+    agent = kerasrl.PPO(rollout_steps=64)
+    agent.compile(jit_compile=jit_compile)
+    agent.fit("CartPole-v1", 64, verbose=0)
+    return agent
 
+
+def calls() -> None:
     agent, observations, sizes = trained(), np.zeros((3, 4), np.float32), []
     for count in (1_000, 100_000):
         for _ in range(count):
@@ -129,15 +130,20 @@ def calls() -> None:
             agent.predict(observations)
         sizes.append(megabytes())
     print(f"Before and after 100,000 calls of act and of predict: {sizes[0]:.0f} and {sizes[1]:.0f} MB")
-    for count in (3, 30):
-        for _ in range(count):
-            trained()
-            gc.collect()
-        sizes.append(megabytes())
-    print(f"Before and after 30 agents are trained and dropped: {sizes[2]:.0f} and {sizes[3]:.0f} MB")
 
 
-CHECKS = {check.__name__: check for check in (long_run, files, atari, football, calls)}
+def dropped() -> None:
+    for jit_compile in (False, "auto") if keras.backend.backend() == "tensorflow" else ("auto",):
+        sizes = []
+        for count in (3, 30):
+            for _ in range(count):
+                trained(jit_compile)
+                gc.collect()
+            sizes.append(megabytes())
+        print(f"Before and after 30 agents are dropped, with {jit_compile=}: {sizes[0]:.0f} and {sizes[1]:.0f} MB")
+
+
+CHECKS = {check.__name__: check for check in (long_run, files, atari, football, calls, dropped)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

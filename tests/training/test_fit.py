@@ -1,5 +1,7 @@
+import gc
 import math
 import sys
+import weakref
 
 import gymnasium
 import keras
@@ -229,3 +231,14 @@ def test_output_suits_a_log_file_and_a_terminal(capsys, monkeypatch):
     assert "100%" in capsys.readouterr().out
     agent.summary()
     assert "critic" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cls", [kerasrl.DQN, kerasrl.PPO])
+def test_a_dropped_agent_is_freed(cls):
+    agent = small(cls)
+    fit(agent, random_for(cls))
+    agent.act(np.zeros(3))
+    references = [weakref.ref(agent), *map(weakref.ref, agent.weights)]
+    del agent
+    gc.collect()
+    assert [reference() for reference in references] == [None] * len(references)
