@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from kerasrl.envs.interface import Frame
-from kerasrl.envs.observations import BadValue
+from kerasrl.envs.observations import BadValue, Observations
 from kerasrl.training.acting import Explorer, bind
 
 _REMEMBERED_DRAWS = 4096
@@ -26,6 +26,31 @@ def user_frame(agent: keras.Model, observation: Any, mask: Any, rows: int | None
     return frame
 
 
+def _single_frame(agent: keras.Model, observation: Any, mask: Any) -> Frame:
+    """`user_frame`, with errors that name the two usual slips: all that `reset` returned, and a batch."""
+    try:
+        return user_frame(agent, observation, mask)
+    except BadValue as error:
+        layout = agent._interface.observations
+        pair = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], Mapping)
+        if pair and _has_shapes(layout, observation[0]):
+            fix = "Pass the observation alone: `observation, info = env.reset()`."
+            raise BadValue("a pair of an observation and a dict", fix) from error
+        if _has_shapes(layout, observation, batch_axes=1):
+            fix = "Pass one observation, with no batch axis. `predict` takes a batch."
+            raise BadValue("a batch of observations", fix) from error
+        raise
+
+
+def _has_shapes(layout: Observations, observation: Any, batch_axes: int = 0) -> bool:
+    try:
+        shapes = [np.shape(value) for value in layout.flatten(observation)]
+    except ValueError:
+        return False
+    pairs = zip(shapes, layout.leaves)
+    return all(len(shape) >= batch_axes and shape[batch_axes:] == leaf.shape for shape, leaf in pairs)
+
+
 def own_explorer(agent: keras.Model) -> Explorer:
     """The explorer behind `act`, whose episode `reset_state` ends."""
     runtime = agent._runtime
@@ -35,7 +60,7 @@ def own_explorer(agent: keras.Model) -> Explorer:
 
 
 def act(agent: keras.Model, observation: Any, mask: Any, deterministic: bool) -> Any:
-    frame, explorer = user_frame(agent, observation, mask), own_explorer(agent)
+    frame, explorer = _single_frame(agent, observation, mask), own_explorer(agent)
     explorer.refresh("mode" if deterministic else "sample", len(frame) > len(agent._interface.leaves), 1)
     action, draws = explorer.choose(frame), agent._runtime.draws
     if not (deterministic or agent._interface.actions.discrete) and np.abs(action).max() > 1:
@@ -57,7 +82,7 @@ def _fingerprint(frame: Frame) -> int:
 
 def ask(agent: keras.Model, question: str, observation: Any, mask: Any) -> np.ndarray:
     """The answer for one observation. It leaves a recurrent agent's state as it is."""
-    frame, state = user_frame(agent, observation, mask), own_explorer(agent).state
+    frame, state = _single_frame(agent, observation, mask), own_explorer(agent).state
     function = bind(agent, question, len(frame) > len(agent._interface.leaves))
     return function(*frame, *([] if state is None else [state]))[0][0]
 
@@ -69,6 +94,11 @@ def predict(agent: keras.Model, observations: Any, mask: Any, state: Any, batch_
     first = layout.flatten(observations)[0]
     if not np.ndim(first) or not len(first):
         raise BadValue(f"{first!r} as a batch", "`predict` takes one or more observations, and `act` takes one.")
+    # A leaf of one number may come as a flat batch, so only a wider one shows that the batch axis is missing.
+    if _has_shapes(layout, observations) and any(np.prod(leaf.shape) > 1 for leaf in layout.leaves):
+        raise BadValue(
+            "one observation, with no batch axis", "`predict` takes a batch. For one observation, use `act`."
+        )
     rows = len(first)
     arrays = user_frame(agent, observations, mask, rows)
     function = bind(agent, "mode", len(arrays) > len(layout.leaves))
@@ -84,7 +114,7 @@ def predict(agent: keras.Model, observations: Any, mask: Any, state: Any, batch_
     return (action, next_state[0]) if next_state else action
 
 
-def _lists_samples(observations: Any, layout: Any) -> bool:
+def _lists_samples(observations: Any, layout: Observations) -> bool:
     """Whether a sequence holds nested observations one by one, and is not a Tuple space's tuple of batches."""
     if isinstance(layout.leaves[0].path[0], str):
         return bool(observations) and isinstance(observations[0], Mapping)

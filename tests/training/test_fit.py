@@ -211,8 +211,12 @@ def test_mistakes_are_named(mistake, message):
 def test_predict_and_act_check_their_input():
     agent = kerasrl.PPO(observation_space=VECTOR, action_space=spaces.Discrete(2))
     for call, message in [
-        (lambda: agent.predict(np.zeros(3)), r"Expected shape \(3, 3\)"),
-        (lambda: agent.act(np.zeros((1, 3))), r"Expected shape \(3,\)"),
+        (lambda: agent.predict(np.zeros(3)), "one observation, with no batch axis.*use `act`"),
+        (lambda: agent.predict(np.zeros((2, 4))), r"Expected shape \(2, 3\)"),
+        (lambda: agent.act(np.zeros((1, 3))), "a batch of observations.*`predict` takes a batch"),
+        (lambda: agent.value(np.zeros((2, 3))), "a batch of observations"),
+        (lambda: agent.act((np.zeros(3), {})), r"observation, info = env.reset\(\)"),
+        (lambda: agent.act(np.zeros(4)), r"Expected shape \(3,\)"),
         (lambda: agent.act([0, np.nan, 0]), "NaN"),
         (lambda: agent.action_values(np.zeros(3)), "as DQN has"),
     ]:
