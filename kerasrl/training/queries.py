@@ -13,7 +13,7 @@ from kerasrl.training.acting import Explorer, bind
 _REMEMBERED_DRAWS = 4096
 
 
-def user_frame(agent: keras.Model, observation: Any, mask: Any, rows: int | None = None, live: Any = True) -> Frame:
+def user_frame(agent: keras.Model, observation: Any, mask: Any, rows: int | None = None) -> Frame:
     interface = agent._interface
     if mask is None and agent._mask_in_observation():
         mask = interface.observations.flatten(observation)[interface.mask_leaf]
@@ -22,7 +22,7 @@ def user_frame(agent: keras.Model, observation: Any, mask: Any, rows: int | None
     if mask is not None and not interface.actions.discrete:
         raise ValueError(f"`action_mask` applies to discrete actions. The action space is {interface.actions.space}.")
     frame = interface.frame(observation, mask, rows)
-    interface.check(frame, live)
+    interface.check(frame)
     return frame
 
 
@@ -94,13 +94,15 @@ def predict(agent: keras.Model, observations: Any, mask: Any, state: Any, batch_
     first = layout.flatten(observations)[0]
     if not np.ndim(first) or not len(first):
         raise BadValue(f"{first!r} as a batch", "`predict` takes one or more observations, and `act` takes one.")
-    # A leaf of one number may come as a flat batch, so only a wider one shows that the batch axis is missing.
-    if _has_shapes(layout, observations) and any(np.prod(leaf.shape) > 1 for leaf in layout.leaves):
-        raise BadValue(
-            "one observation, with no batch axis", "`predict` takes a batch. For one observation, use `act`."
-        )
     rows = len(first)
-    arrays = user_frame(agent, observations, mask, rows)
+    try:
+        arrays = user_frame(agent, observations, mask, rows)
+    except ValueError as error:
+        # A leaf of one number may come as a flat batch, so only a wider one shows that the batch axis is missing.
+        if _has_shapes(layout, observations) and any(np.prod(leaf.shape) > 1 for leaf in layout.leaves):
+            fix = "`predict` takes a batch. For one observation, use `act`."
+            raise BadValue("one observation, with no batch axis", fix) from error
+        raise
     function = bind(agent, "mode", len(arrays) > len(layout.leaves))
     if shape := agent._state_size and (rows, agent._state_size):
         arrays.append(np.zeros(shape, np.float32) if state is None else np.asarray(state, np.float32))
