@@ -2,18 +2,40 @@
 
 import math
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def memory_limit() -> float:
     # Windows has no sysconf, and needs none: it refuses an allocation that it cannot back.
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf]
-    for path in map(Path, _CONTAINER_LIMITS):
-        if path.exists() and (text := path.read_text().strip()).isdigit():
-            limits.append(int(text))
-    return min(limits)
+    return min(limits + [int(text) for text in map(_read, _limit_files()) if text.isdigit()])
+
+
+def _limit_files() -> Iterator[Path]:
+    """Those of this process's cgroup and of each one above it, in versions 1 and 2. Any of them can bind."""
+    for line in ["0::/", "0:memory:/", *_read(_MEMBERSHIP).splitlines()]:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, name = (_CGROUPS / controllers, "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
+        parts = PurePosixPath(group).parts[1:]
+        if ".." in parts:
+            continue
+        # A container may mount its own cgroup as the root, while the path still starts at the host's.
+        start = next((index for index in range(len(parts)) if root.joinpath(*parts[index:]).is_dir()), 0)
+        for end in range(start, len(parts) + 1):
+            yield root.joinpath(*parts[start:end], name)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
 
 
 def require_memory(what: str, size: float, fix: str) -> None:
