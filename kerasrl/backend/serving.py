@@ -4,18 +4,18 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from kerasrl import _checks
 
 # Maps named input tensors, and noise or None, to named output tensors.
-Policy = Callable[[dict[str, Any], Any], dict[str, Any]]
+Policy = Callable[[dict[str, object], object], dict[str, object]]
 # For each name, the shape of one sample and the dtype.
-Specs = Mapping[str, tuple[tuple[int, ...], Any]]
+Specs = Mapping[str, tuple[tuple[int, ...], DTypeLike]]
 
 _ONNX_OPSET = 17
 
@@ -31,8 +31,8 @@ class Servable:
 
     policy: Policy
     inputs: Specs
-    inner_dtypes: Mapping[str, Any]
-    action_dtype: Any
+    inner_dtypes: Mapping[str, DTypeLike]
+    action_dtype: DTypeLike
     noise: tuple[str, int]
 
     def write(self, path: Path, format: str) -> None:
@@ -71,10 +71,10 @@ class Servable:
             raise ValueError(f"ONNX has no {', '.join(sorted(unknown))}, which the policy uses. Export a SavedModel.")
         path.write_bytes(model.SerializeToString())
 
-    def _endpoint(self, samples: bool) -> Any:
+    def _endpoint(self, samples: bool) -> tf.types.experimental.PolymorphicFunction:
         run = self.policy if keras.backend.backend() == "tensorflow" else _from_jax(self.policy, self.inputs)
 
-        def serve(*tensors: Any) -> dict[str, Any]:
+        def serve(*tensors: tf.Tensor) -> dict[str, object]:
             named = {name: tf.cast(tensor, self.inner_dtypes[name]) for name, tensor in zip(self.inputs, tensors)}
             outputs = run(named, _draw(*self.noise, rows=tf.shape(tensors[0])[0]) if samples else None)
             return {**outputs, "action": tf.cast(outputs["action"], self.action_dtype)}
@@ -83,7 +83,7 @@ class Servable:
         return tf.function(serve, input_signature=specs, autograph=False)
 
 
-def _draw(kind: str, width: int, rows: Any) -> Any:
+def _draw(kind: str, width: int, rows: tf.Tensor) -> tf.Tensor:
     # Seeded by the clock: with TensorFlow's own seeds, each load of a model would repeat the same draws.
     clock = tf.cast(tf.timestamp() * 1e6, tf.int64)
     seed = tf.stack([clock, tf.random.uniform((), maxval=2**62, dtype=tf.int64)])
@@ -96,11 +96,11 @@ def _draw(kind: str, width: int, rows: Any) -> Any:
 def _from_jax(policy: Policy, inputs: Specs) -> Policy:
     from jax.experimental import jax2tf
 
-    def stateless(named: dict[str, Any], noise: Any) -> dict[str, Any]:
+    def stateless(named: dict[str, object], noise: object) -> dict[str, object]:
         with keras.StatelessScope():
             return policy(named, noise)
 
-    def run(named: dict[str, Any], noise: Any) -> dict[str, Any]:
+    def run(named: dict[str, object], noise: object) -> dict[str, object]:
         shapes = [dict.fromkeys(inputs, "b, ..."), None if noise is None else "b, ..."]
         convert = jax2tf.convert(
             stateless, polymorphic_shapes=shapes, with_gradient=False, native_serialization_platforms=("cpu", "cuda")

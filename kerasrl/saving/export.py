@@ -1,17 +1,18 @@
 """The policy alone, for serving: raw observations in, actions for the environment out."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
+from numpy.typing import DTypeLike
 
 from kerasrl import _checks
 from kerasrl.networks.layers import all_layers
 from kerasrl.saving import checkpoint, files
+from kerasrl.saving.input_names import input_names
 
 
-def export(agent: keras.Model, path: str, format: str, serve: Callable[..., tuple[Any, Any]]) -> None:
+def export(agent: keras.Model, path: str, format: str, serve: Callable[..., tuple[object, object]]) -> None:
     """`serve(leaves, mask, state, noise)` gives the actions and the next state."""
     _checks.one_of("tf_saved_model", "litert", "onnx")("format", format)
     if format != "tf_saved_model" and any("16" in layer.compute_dtype for layer in all_layers(agent)):
@@ -24,18 +25,19 @@ def export(agent: keras.Model, path: str, format: str, serve: Callable[..., tupl
 
     interface = agent._interface
     actions = interface.actions
-    inputs: dict[str, tuple[tuple[int, ...], Any]] = {
-        leaf.name: (leaf.shape, leaf.space.dtype) for leaf in interface.leaves
+    leaves = dict(zip(input_names([leaf.name for leaf in interface.leaves]), interface.leaves))
+    inputs: dict[str, tuple[tuple[int, ...], DTypeLike]] = {
+        name: (leaf.shape, leaf.space.dtype) for name, leaf in leaves.items()
     }
-    inner_dtypes = {leaf.name: leaf.dtype for leaf in interface.leaves}
+    inner_dtypes: dict[str, DTypeLike] = {name: leaf.dtype for name, leaf in leaves.items()}
     if agent._state.masked and not agent._mask_in_observation():
         inputs["action_mask"], inner_dtypes["action_mask"] = ((actions.width,), np.bool_), np.bool_
     if agent._state_size:
         inputs["state"], inner_dtypes["state"] = ((agent._state_size,), np.float32), np.float32
 
-    def policy(named: dict[str, Any], noise: Any) -> dict[str, Any]:
-        leaves = [named[leaf.name] for leaf in interface.leaves]
-        action, next_state = serve(leaves, named.get("action_mask"), named.get("state"), noise)
+    def policy(named: dict[str, object], noise: object) -> dict[str, object]:
+        arrays = [named[name] for name in leaves]
+        action, next_state = serve(arrays, named.get("action_mask"), named.get("state"), noise)
         return {"action": action} if next_state is None else {"action": action, "next_state": next_state}
 
     noise = ("gumbel" if actions.discrete else "normal", actions.noise_width)
