@@ -1,39 +1,25 @@
-"""`.keras` and `.weights.h5` files.
+"""What an agent puts in a `.keras` or `.weights.h5` file, and takes from one.
 
-Both are Keras's own formats. The agent's own variables carry the training state. The replay is an extra
-group of a `.weights.h5` file, and an asset of a `.keras` file, whose weights Keras handles in memory.
+The agent's own variables carry the training state. `container` has the files' layout.
 """
 
-import contextlib
-import tempfile
-import zipfile
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import functools
+import os
+from collections.abc import Mapping
 from typing import Any
 
-import h5py
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kerasrl.envs.interface import Interface
 from kerasrl.envs.spaces import from_config
-from kerasrl.saving import files, replay_file, state
-from kerasrl.saving.state import DamagedFile
-
-_WEIGHTS_MEMBER = "model.weights.h5"
-_REPLAY_ASSET = "replay.h5"
+from kerasrl.saving import container, files, replay_file, state
 
 
 def save(agent: keras.Model, path: str, overwrite: bool) -> None:
     require_writable(agent, path, overwrite)
-    with files.writing(path) as staged:
-        if path.endswith(".keras"):
-            keras.saving.save_model(agent, str(staged))
-            return
-        keras.saving.save_weights(agent, str(staged))
-        if replay_file.is_kept(agent._replay()):
-            with h5py.File(staged, "a") as file:
-                replay_file.write_replay(agent._replay(), file)
+    container.write(agent, path, replay_file.writer(agent._replay()))
 
 
 def require_writable(agent: keras.Model, path: str, overwrite: bool) -> None:
@@ -50,28 +36,26 @@ def require_writable(agent: keras.Model, path: str, overwrite: bool) -> None:
 
 
 def save_assets(agent: keras.Model, folder: str) -> None:
-    if replay_file.is_kept(agent._replay()):
-        with h5py.File(Path(folder, _REPLAY_ASSET), "w") as file:
-            replay_file.write_replay(agent._replay(), file)
+    container.save_asset(folder, replay_file.writer(agent._replay()))
 
 
 def load_assets(agent: keras.Model, folder: str | None) -> None:
-    if folder and Path(folder, _REPLAY_ASSET).exists():
-        with h5py.File(Path(folder, _REPLAY_ASSET), "r") as file:
-            replay_file.verify_replay(agent._replay(), file)
-            replay_file.read_replay(agent._replay(), file)
+    container.load_asset(agent, folder, functools.partial(replay_file.load_replay, agent._replay()))
 
 
-def load_own_variables(agent: keras.Model, store: Mapping[str, Any]) -> None:
+def load_own_variables(agent: keras.Model, store: Mapping[str, ArrayLike]) -> None:
     header = state.read_header(store)
     keras.Model.load_own_variables(agent, {key: store[key] for key in store.keys() if key.isdigit()})  # noqa: SIM118
     if not agent._runtime.loads_weights_only:
         if agent._runtime.optimizers:
             state.require_same_optimizers(agent, header)
         state.restore_state(agent, store, header)
+        container.expect_asset(agent, store, header)
 
 
-def load_agent(path: Any, custom_objects: dict[str, Any] | None = None, **options: Any) -> Any:
+def load_agent(
+    path: str | os.PathLike[str], custom_objects: Mapping[str, object] | None = None, **options: object
+) -> Any:
     """Opens a `.keras` file as `keras.saving.load_model` does, and also from any URL that fsspec knows.
 
     It names the cause when a file is damaged, from a newer kerasrl, or not an agent.
@@ -83,21 +67,22 @@ def load_agent(path: Any, custom_objects: dict[str, Any] | None = None, **option
     """
     if not str(path).endswith(".keras"):
         raise ValueError(f"Expected a .keras file. Received: {path}. Use `agent.load_weights` for a .weights.h5 file.")
-    with files.reading(str(path)) as local:
-        read_header(str(local))
-        with _blame(path):
-            return keras.saving.load_model(local, custom_objects, **options)
+    with container.opened(str(path), with_replay=True) as contents:
+        agent = contents.load_model(custom_objects, **options)
+        if contents.replay is not None:
+            replay_file.load_replay(agent._replay(), contents.replay)
+        return agent
 
 
-def read_header(path: str) -> dict[str, Any]:
-    with _opened(path, with_replay=False) as (_, store, _):
-        return state.read_header(store)
+def read_header(path: str) -> state.Header:
+    with container.opened(path, with_replay=False) as contents:
+        return contents.header
 
 
 def load_weights(agent: keras.Model, path: str, training_state: bool) -> None:
     """Checks all that it can first, and undoes its changes if Keras fails all the same."""
-    with _opened(path, with_replay=training_state) as (weights_path, store, replay):
-        header = state.read_header(store)
+    with container.opened(path, with_replay=training_state) as contents:
+        header, store, replay = contents.header, contents.store, contents.replay
         interface = Interface(*map(from_config, header["spaces"]))
         if training_state and header["class_name"] not in (base.__name__ for base in type(agent).__mro__):
             raise ValueError(
@@ -115,7 +100,7 @@ def load_weights(agent: keras.Model, path: str, training_state: bool) -> None:
         before = [(variable, variable.numpy()) for variable in agent._all_variables()]
         agent._runtime.loads_weights_only = True
         try:
-            keras.saving.load_weights(agent, weights_path)
+            contents.load_weights(agent)
             if training_state:
                 if not was_compiled and header["compile"]:
                     agent.compile_from_config(header["compile"])
@@ -130,33 +115,3 @@ def load_weights(agent: keras.Model, path: str, training_state: bool) -> None:
             raise
         finally:
             agent._runtime.loads_weights_only = False
-
-
-@contextlib.contextmanager
-def _opened(path: str, with_replay: bool) -> Iterator[tuple[str, Mapping[str, Any], h5py.File | None]]:
-    """A local `.weights.h5` path, the agent's own variables in it, and the file with the replay if any."""
-    if not path.endswith((".keras", ".weights.h5")):
-        raise ValueError(f"Expected a file named *.keras or *.weights.h5. Received: {path}.")
-    with contextlib.ExitStack() as stack:
-        weights = replay = stack.enter_context(files.reading(path))
-        with _blame(path):
-            if path.endswith(".keras"):
-                folder = stack.enter_context(tempfile.TemporaryDirectory())
-                with zipfile.ZipFile(weights) as archive:
-                    weights = replay = Path(archive.extract(_WEIGHTS_MEMBER, folder))
-                    if with_replay and (member := f"assets/{_REPLAY_ASSET}") in archive.namelist():
-                        replay = Path(archive.extract(member, folder))
-            store = stack.enter_context(h5py.File(weights, "r")).get("vars", {})
-            holder = stack.enter_context(h5py.File(replay, "r"))
-        yield str(weights), store, holder if with_replay and replay_file.GROUP in holder else None
-
-
-@contextlib.contextmanager
-def _blame(path: Any) -> Iterator[None]:
-    try:
-        yield
-    except (zipfile.BadZipFile, KeyError, OSError) as error:
-        # The system's own errors, such as a full disk, have a number and say enough.
-        if getattr(error, "errno", None):
-            raise
-        raise DamagedFile(f"{path} is truncated, damaged or not a Keras file ({error}). Nothing was loaded.") from error

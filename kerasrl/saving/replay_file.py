@@ -2,14 +2,13 @@
 
 import json
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import h5py
 import numpy as np
 
 from kerasrl.memory.replay import ReplayBuffer
-from kerasrl.saving.state import DamagedFile
+from kerasrl.saving.errors import DamagedFile
 
 GROUP = "kerasrl_replay"
 _CHUNK_BYTES = 1 << 24
@@ -19,15 +18,31 @@ def is_kept(replay: ReplayBuffer | None) -> bool:
     return replay is not None and replay.persist and len(replay) > 0
 
 
-def write_replay(replay: Any, file: h5py.File) -> None:
+def writer(replay: ReplayBuffer | None) -> Callable[[h5py.File], None] | None:
+    """What writes the replay into a file, or None if files leave it out."""
+    return (lambda file: write_replay(replay, file)) if replay is not None and is_kept(replay) else None
+
+
+def load_replay(replay: ReplayBuffer, file: h5py.File) -> None:
+    verify_replay(replay, file)
+    read_replay(replay, file)
+
+
+def write_replay(replay: ReplayBuffer, file: h5py.File) -> None:
     group = file.create_group(GROUP)
     group.attrs["header"] = json.dumps(replay._header())
-    for name, array in replay._arrays().items():
+    arrays = replay._arrays()
+    group.attrs["arrays"] = json.dumps(list(arrays))
+    for name, array in arrays.items():
         group.create_dataset(name, data=array).attrs["crc32"] = _checksum(array)
 
 
-def verify_replay(replay: Any, file: h5py.File) -> None:
+def verify_replay(replay: ReplayBuffer, file: h5py.File) -> None:
     """Reads all of it once, because loading overwrites the agent's own and cannot be undone."""
+    stated = json.loads(file[GROUP].attrs.get("arrays", "[]"))
+    missing = [name for name in stated if name not in file[GROUP]] + ["header"] * ("header" not in file[GROUP].attrs)
+    if missing:
+        raise DamagedFile(f'The replay in this file is damaged: "{missing[0]}" is missing. Use another copy.')
     capacity = json.loads(file[GROUP].attrs["header"])["capacity"]
     if capacity != replay.capacity:
         raise ValueError(
@@ -35,29 +50,31 @@ def verify_replay(replay: Any, file: h5py.File) -> None:
             "equal, or pass `training_state=False` to load the weights alone."
         )
     for name, dataset in file[GROUP].items():
-        if _checksum(dataset) != dataset.attrs["crc32"]:
+        if _checksum(dataset) != dataset.attrs.get("crc32"):
             raise DamagedFile(f'The replay in this file is damaged: "{name}" does not match its checksum.')
 
 
-def read_replay(replay: Any, file: h5py.File) -> None:
+def read_replay(replay: ReplayBuffer, file: h5py.File) -> None:
     group = file[GROUP]
 
     def fill(arrays: dict[str, np.ndarray]) -> None:
         for name, array in arrays.items():
             # A uniform replay's file has no priorities.
             if array.size and (name != "priority" or name in group):
+                if name not in group:
+                    raise DamagedFile(f'The replay in this file is damaged: "{name}" is missing. Use another copy.')
                 group[name].read_direct(array)
 
     replay._restore(json.loads(group.attrs["header"]), fill)
 
 
-def _checksum(array: Any) -> int:
+def _checksum(array: np.ndarray | h5py.Dataset) -> int:
     checksum = 0
     for chunk in _chunks(array):
         checksum = zlib.crc32(np.ascontiguousarray(chunk).data, checksum)
     return checksum
 
 
-def _chunks(array: Any) -> Iterator[np.ndarray]:
+def _chunks(array: np.ndarray | h5py.Dataset) -> Iterator[np.ndarray]:
     rows = max(_CHUNK_BYTES * len(array) // max(array.nbytes, 1), 1)
     return (array[start : start + rows] for start in range(0, len(array), rows))

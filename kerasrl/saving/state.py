@@ -7,15 +7,16 @@ from typing import Any
 
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kerasrl.envs.spaces import to_config
+from kerasrl.saving.errors import DamagedFile
+from kerasrl.saving.replay_file import is_kept
 
 FORMAT_VERSION = 1
 HEADER = "kerasrl"
 
-
-class DamagedFile(ValueError, OSError):
-    """Also an OSError, on which `BackupAndRestore(double_checkpoint=True)` falls back to its older copy."""
+Header = dict[str, Any]
 
 
 @dataclass
@@ -54,25 +55,32 @@ class TrainingState:
 _PLAIN = ("seed", "steps", "episodes", "updates", "debt", "masked")
 
 
-def require_known_version(version: Any) -> None:
+def require_known_version(version: object) -> None:
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise ValueError(
             f"This file has format version {version}, and this kerasrl reads up to {FORMAT_VERSION}. Upgrade kerasrl."
         )
 
 
-def read_header(store: Mapping[str, Any]) -> dict[str, Any]:
+def read_header(store: Mapping[str, ArrayLike]) -> Header:
     if HEADER not in store:
         raise ValueError(
             "This file was not saved by a kerasrl agent. To load a plain Keras model's weights, load them "
             "into that network, as in `agent.actor.load_weights(path)`."
         )
-    header: dict[str, Any] = json.loads(np.asarray(store[HEADER]).tobytes())
+    header: Header = json.loads(np.asarray(store[HEADER]).tobytes())
     require_known_version(header.get("format_version"))
+    if missing := [key for key in header.get("arrays", ()) if key not in store]:
+        raise DamagedFile(f'This file is damaged: it should hold "{missing[0]}", and does not. Use another copy.')
     return header
 
 
-def write_state(agent: keras.Model, store: MutableMapping[str, Any]) -> None:
+def is_in_archive(store: object) -> bool:
+    """Whether the store that Keras gave a hook is a member of a `.keras` file."""
+    return getattr(store, "archive", None) is not None
+
+
+def write_state(agent: keras.Model, store: MutableMapping[str, ArrayLike]) -> None:
     state, runtime = agent._state, agent._runtime
     position, best_weights = runtime.position.describe() if runtime.position else (None, {})
     optimizers = runtime.optimizers.named if runtime.optimizers else {}
@@ -94,11 +102,13 @@ def write_state(agent: keras.Model, store: MutableMapping[str, Any]) -> None:
         "optimizers": _describe(optimizers),
         "position": position,
         "best_weights": list(best_weights),
+        "arrays": list(store.keys()),
+        "replay_asset": is_in_archive(store) and is_kept(agent._replay()),
     }
     store[HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
 
 
-def require_same_weights(agent: keras.Model, header: dict[str, Any]) -> None:
+def require_same_weights(agent: keras.Model, header: Header) -> None:
     if header["weights"] != _shapes(agent.weights):
         raise ValueError(
             f"The file holds a {header['class_name']} with weights of shapes {header['weights']}, but this "
@@ -107,7 +117,7 @@ def require_same_weights(agent: keras.Model, header: dict[str, Any]) -> None:
         )
 
 
-def require_same_optimizers(agent: keras.Model, header: dict[str, Any]) -> None:
+def require_same_optimizers(agent: keras.Model, header: Header) -> None:
     ours, theirs = _describe(agent._runtime.optimizers.named), header["optimizers"]
     if theirs and ours != theirs:
         raise ValueError(
@@ -117,7 +127,7 @@ def require_same_optimizers(agent: keras.Model, header: dict[str, Any]) -> None:
         )
 
 
-def restore_state(agent: keras.Model, store: Mapping[str, Any], header: dict[str, Any]) -> None:
+def restore_state(agent: keras.Model, store: Mapping[str, ArrayLike], header: Header) -> None:
     """Everything in the store but the agent's own weights."""
     state, runtime = agent._state, agent._runtime
     variables = {"seeds": _seed_states(agent)}
@@ -140,15 +150,15 @@ def restore_state(agent: keras.Model, store: Mapping[str, Any], header: dict[str
     runtime.loaded_position = header["position"] and (header["position"], best)
 
 
-def _seed_states(agent: keras.Model) -> list[Any]:
+def _seed_states(agent: keras.Model) -> list[keras.Variable]:
     """The states of the agent's `SeedGenerator` and its layers', which Keras leaves out of files."""
     weights = {id(weight) for weight in agent.weights}
     return [variable for variable in agent.variables if id(variable) not in weights]
 
 
-def _shapes(variables: list[Any]) -> list[list[int]]:
+def _shapes(variables: list[keras.Variable]) -> list[list[int]]:
     return [list(variable.shape) for variable in variables]
 
 
-def _describe(optimizers: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _describe(optimizers: Mapping[str, keras.Optimizer]) -> dict[str, list[str | int]]:
     return {name: [type(optimizer).__name__, len(optimizer.variables)] for name, optimizer in optimizers.items()}

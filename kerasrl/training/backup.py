@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras.callbacks import BackupAndRestore, Callback, EarlyStopping, ModelCheckpoint
 
 from kerasrl.backend import private
@@ -24,13 +25,13 @@ class Position:
         self._callbacks = callbacks
         self._backs_up = any(isinstance(callback, BackupAndRestore) for callback in callbacks)
 
-    def describe(self) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    def describe(self) -> tuple[dict[str, object], dict[str, list[np.ndarray]]]:
         """As JSON, and the best weights of each `EarlyStopping` if a restart will need them."""
         watchers = monitors.by_key(self._callbacks).items() if self._backs_up else ()
         best = {k: c.best_weights for k, c in watchers if isinstance(c, EarlyStopping) and c.best_weights}
         return {"epoch": self.epoch, "spent": self.spent, "monitors": monitors.remember(self._callbacks)}, best
 
-    def resume(self, agent: keras.Model, saved: dict[str, Any], best_weights: dict[str, list[Any]]) -> None:
+    def resume(self, agent: keras.Model, saved: dict[str, Any], best_weights: dict[str, list[np.ndarray]]) -> None:
         self.epoch, self.spent = saved["epoch"], saved["spent"]
         monitors.recall(self._callbacks, saved["monitors"])
         for key, callback in monitors.by_key(self._callbacks).items():
@@ -52,9 +53,12 @@ def prepared(agent: keras.Model, callbacks: list[Callback]) -> Iterator[list[Cal
                     raise ValueError(
                         f"Expected a checkpoint named *.keras or *.weights.h5. Received: {callback.filepath}."
                     )
+                files.require_usable(_without_placeholders(callback.filepath))
                 if files.is_url(callback.filepath):
                     stack.callback(setattr, callback, "filepath", callback.filepath)
                     callback.filepath = _stand_in(agent, callback.filepath, stack)
+        for backup in backups:
+            files.require_usable(_backup_file(backup))
         backups = [_RemoteBackup(agent, b, stack) if files.is_url(b.backup_dir) else b for b in backups]
         for backup in backups:
             # It is written in place, so a kill can leave it torn, and the checkpoint knows the epoch anyway.
@@ -64,10 +68,19 @@ def prepared(agent: keras.Model, callbacks: list[Callback]) -> Iterator[list[Cal
         yield others + backups
 
 
+def _backup_file(backup: BackupAndRestore) -> str:
+    return f"{str(backup.backup_dir).rstrip('/')}/{private.BACKUP_WEIGHTS}"
+
+
+def _without_placeholders(filepath: str) -> str:
+    """A path to try in place of one such as "runs/{epoch}/a.keras": a file in the last folder that is known."""
+    known, placeholder, _ = filepath.partition("{")
+    return f"{known}0.keras" if placeholder else filepath
+
+
 def _stand_in(agent: keras.Model, url: str, stack: contextlib.ExitStack) -> str:
     """A local path for Keras to make folders at. What the agent saves there goes to the URL."""
     scheme, rest = url.split("://", 1)
-    files.file_system(url)
     root = stack.enter_context(tempfile.TemporaryDirectory()) + "/"
     agent._runtime.stand_ins[root] = f"{scheme}://"
     stack.callback(agent._runtime.stand_ins.pop, root)
@@ -78,17 +91,17 @@ class _RemoteBackup(BackupAndRestore):
     """Stands in for a `BackupAndRestore` on a URL, which Keras can reach only through TensorFlow's plug-ins."""
 
     def __init__(self, agent: keras.Model, original: BackupAndRestore, stack: contextlib.ExitStack) -> None:
-        self._url = f"{str(original.backup_dir).rstrip('/')}/{private.BACKUP_WEIGHTS}"
+        self._url = _backup_file(original)
         folder = _stand_in(agent, str(original.backup_dir), stack)
         super().__init__(folder, original.save_freq, delete_checkpoint=original.delete_checkpoint)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: object = None) -> None:
         if files.exists(self._url):
             self.model.load_weights(self._url)
 
-    def on_train_end(self, logs: Any = None) -> None:
-        if self.delete_checkpoint and files.exists(self._url):
-            files.file_system(self._url).rm(self._url)
+    def on_train_end(self, logs: object = None) -> None:
+        if self.delete_checkpoint:
+            files.remove(self._url)
 
 
 def _defend_best_file(callback: ModelCheckpoint, key: str, path: str) -> None:
