@@ -19,6 +19,18 @@ def metric_direction(metric: Any) -> str:
     return "max" if getattr(metric, "_direction", None) == "up" else "min"
 
 
+def inner_layers(layer: Any) -> list[Any]:
+    """What `Model.layers` gives, for any layer."""
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def producer(tensor: Any) -> tuple[Any, Sequence[Any], dict[str, Any], int]:
+    """The layer or op that made a symbolic tensor, its arguments, and which of its outputs the tensor is."""
+    operation, node, index = tensor._keras_history
+    arguments = operation._inbound_nodes[node].arguments
+    return operation, arguments.args, arguments.kwargs, index
+
+
 def replace_jax_value(variable: Any, value: Any) -> None:
     """`variable.assign` without its checks, which for a small agent outlast the update itself."""
     variable._value = value
