@@ -53,6 +53,19 @@ class Range:
     def one_sided(self) -> bool:
         return bool((np.isfinite(self.low) != np.isfinite(self.high)).any())
 
+    @property
+    def free(self) -> bool:
+        """Whether no output has a bound on either side."""
+        return self.spans(-math.inf, math.inf)
+
+    def __getitem__(self, outputs: slice) -> "Range":
+        return Range(self.low[outputs], self.high[outputs], self.softmax)
+
+    def __str__(self) -> str:
+        if self.softmax:
+            return "probabilities from a softmax"
+        return "values in " + " and ".join(dict.fromkeys(f"[{a:g}, {b:g}]" for a, b in zip(self.low, self.high)))
+
     def spans(self, low: float, high: float) -> bool:
         return bool((self.low == low).all() and (self.high == high).all())
 
