@@ -5,15 +5,24 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+Config = dict[str, Any]
+
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict")
+# What to turn a refused space into.
+_STAND_INS = {
+    "Text": "a Discrete if it is one of a few strings, or else a Box of character codes, padded to one length",
+    "Sequence": "a Box that is padded to the longest length",
+    "Graph": "a Dict of node features and an adjacency matrix, both padded to the most nodes",
+    "OneOf": "a Dict of a Discrete for the choice, and one entry for each alternative",
+}
 
 
-def as_gymnasium(name: str, space: Any) -> spaces.Space:
+def as_gymnasium(name: str, space: object) -> spaces.Space:
     """A Gymnasium copy of a supported space from Gymnasium or `gym`."""
     return from_config(to_config(space, name))
 
 
-def to_config(space: Any, name: str = "space") -> dict[str, Any]:
+def to_config(space: Any, name: str = "space", path: tuple[str | int, ...] = ()) -> Config:
     kind = next((base.__name__ for base in type(space).__mro__ if base.__name__ in _KINDS), None)
     if kind == "Box":
         low, high = _compact(space.low), _compact(space.high)
@@ -27,16 +36,18 @@ def to_config(space: Any, name: str = "space") -> dict[str, Any]:
     if kind == "MultiBinary":
         return {"kind": kind, "n": np.asarray(space.n).tolist()}
     if kind == "Tuple":
-        return {"kind": kind, "spaces": [to_config(child, name) for child in space.spaces]}
+        return {"kind": kind, "spaces": [to_config(child, name, (*path, i)) for i, child in enumerate(space.spaces)]}
     if kind == "Dict":
-        return {"kind": kind, "spaces": [[key, to_config(child, name)] for key, child in space.spaces.items()]}
+        children = [[key, to_config(child, name, (*path, key))] for key, child in space.spaces.items()]
+        return {"kind": kind, "spaces": children}
+    place = name + "".join(f'["{key}"]' if isinstance(key, str) else f"[{key}]" for key in path)
     raise TypeError(
-        f"Expected `{name}` to be made of Gymnasium's {', '.join(_KINDS)} spaces. Received: {space!r}. "
-        "Wrap the environment so that it uses those."
+        f"Expected `{name}` to be made of Gymnasium's {', '.join(_KINDS)} spaces. Received: {space!r}"
+        f"{f' in `{place}`' if path else ''}. {_remedy(space, name, path)}"
     )
 
 
-def from_config(config: dict[str, Any]) -> spaces.Space:
+def from_config(config: Config) -> spaces.Space:
     kind = config["kind"]
     if kind == "Box":
         shape, dtype = tuple(config["shape"]), config["dtype"]
@@ -52,5 +63,18 @@ def from_config(config: dict[str, Any]) -> spaces.Space:
     return spaces.Dict([(key, from_config(child)) for key, child in config["spaces"]])
 
 
-def _compact(bound: np.ndarray) -> Any:
+def _compact(bound: np.ndarray) -> object:
     return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
+
+
+def _remedy(space: object, name: str, path: tuple[str | int, ...]) -> str:
+    kind = next((base.__name__ for base in type(space).__mro__ if base.__name__ in _STAND_INS), "")
+    if "action" in name:
+        return "Wrap the environment in `gymnasium.wrappers.TransformAction`, so that it takes a Discrete or a Box."
+    stand_in = _STAND_INS.get(kind, "a Box")
+    remedy = f"Wrap the environment in `gymnasium.wrappers.TransformObservation` to make it {stand_in}."
+    if kind in ("Text", "OneOf") and getattr(space, "is_np_flattenable", False):
+        remedy += " `gymnasium.wrappers.FlattenObservation` also gives a Box."
+    if path:
+        remedy += f" If the agent does not need {path[0]!r}, leave it out with `gymnasium.wrappers.FilterObservation`."
+    return remedy
