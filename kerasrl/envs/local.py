@@ -1,27 +1,39 @@
 """Single environments, in the old or the new API, stepped one after another in this process."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from kerasrl.envs.environment import Env, Info, attribute, is_instance
 from kerasrl.envs.interface import Frame, Interface, as_rewards
+from kerasrl.envs.masks import missing_mask, read_masks
 from kerasrl.envs.observations import BadValue
-from kerasrl.envs.pool import End, Pool, Step, missing_mask
+from kerasrl.envs.pool import End, ObjectPool, Step
+from kerasrl.envs.space_watch import SpaceWatch, spaces_of
 
 
-class LocalPool(Pool):
-    def __init__(self, envs: list[Any], interface: Interface, max_steps: int | None, owned: bool) -> None:
-        self.envs, self.interface, self.num_envs = envs, interface, len(envs)
-        self.time_limited = bool(max_steps or getattr(getattr(envs[0], "spec", None), "max_episode_steps", 0))
-        self._max_steps, self._owned = max_steps, owned
-        self._mask_methods = [_mask_method(env) for env in envs]
+class LocalPool(ObjectPool):
+    def __init__(self, envs: list[Env], interface: Interface, max_steps: int | None, owned: bool) -> None:
+        self.envs, self.num_envs = envs, len(envs)
+        self.limit(max_steps)
+        self._watches = [SpaceWatch(*spaces_of(env), interface) for env in envs]
+        self._mask_methods = [attribute(env, "action_masks") for env in envs]
         self._plain_ints = isinstance(interface.actions.space, spaces.Discrete)
         self._later_seeds: Iterator[int] | None = None
+        super().__init__(envs, interface, owned)
+
+    def limit(self, max_steps: int | None) -> None:
+        self._max_steps = max_steps
+        self.time_limited = bool(max_steps or getattr(getattr(self.envs[0], "spec", None), "max_episode_steps", 0))
+
+    def check_spaces(self, row: int, in_place: bool = True) -> None:
+        self._watches[row].check(*spaces_of(self.envs[row]), row, in_place)
 
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
+        self._take_turn(seed)
         self._later_seeds = None if later_seeds is None else iter(later_seeds)
         self._lengths = [0] * self.num_envs
         for row in range(self.num_envs):
@@ -30,11 +42,14 @@ class LocalPool(Pool):
                 self._source = self._mask_source("action_mask" in info, self._mask_methods[0] is not None)
                 self._frame, leaf = self.interface.zeros((self.num_envs,), self.masked), self.interface.leaves[0]
                 self._plain = (None, None) if self.masked or leaf.path else (leaf.shape, leaf.dtype)
+                self._look_for_unread_mask(self.envs[0], info)
             self._write(row, observation, info)
         self.interface.check(self._frame)
         return self._frame
 
     def step(self, actions: np.ndarray) -> Step:
+        if self._claim.disturbed:
+            return self._start_over(self._later_seeds)
         frame, lengths, max_steps = self._frame, self._lengths, self._max_steps
         # The usual observation, an array that needs no conversion, skips `_write`.
         first, (shape, dtype) = frame[0], self._plain
@@ -62,13 +77,11 @@ class LocalPool(Pool):
                 ends.append(End(row, bool(terminated), self._final_frame(row), info))
                 live = self._restart(row)
             infos.append(info)
+        if self._first_step:
+            self._first_step = False
+            self._look_for_unread_mask(self.envs[0], infos[0])
         self.interface.check(frame, live)
         return Step(frame, as_rewards(rewards, self.num_envs), ends, infos.__getitem__)
-
-    def close(self) -> None:
-        for env in self.envs if self._owned else ():
-            if hasattr(env, "close"):
-                env.close()
 
     def _final_frame(self, row: int) -> Frame:
         final = [array[row : row + 1].copy() for array in self._frame]
@@ -88,19 +101,20 @@ class LocalPool(Pool):
         self._write(row, *self._reset(row, seed))
         return True
 
-    def _reset(self, row: int, seed: int | None) -> tuple[Any, Mapping[str, Any]]:
+    def _reset(self, row: int, seed: int | None) -> tuple[object, Info]:
         env = self.envs[row]
         if seed is None:
             result = env.reset()
         elif _takes_seed(env):
             result = env.reset(seed=seed)
         else:
-            if callable(getattr(env, "seed", None)):
-                env.seed(seed)
+            if callable(set_seed := getattr(env, "seed", None)):
+                set_seed(seed)
             result = env.reset()
+        self.check_spaces(row, in_place=seed is not None)
         return result if _has_info(result, self.interface.observations.space) else (result, {})
 
-    def _write(self, row: int, observation: Any, info: Mapping[str, Any], final: bool = False) -> None:
+    def _write(self, row: int, observation: object, info: Info, final: bool = False) -> None:
         try:
             mask = self._mask(row, observation, info, final)
             for array, value in zip(self._frame, self.interface.frame(observation, mask)):
@@ -109,34 +123,32 @@ class LocalPool(Pool):
             error.row = row
             raise
 
-    def _mask(self, row: int, observation: Any, info: Mapping[str, Any], final: bool) -> Any:
+    def _mask(self, row: int, observation: object, info: Info, final: bool) -> object:
         if self._source is None:
             return None
         if self._source == "observation":
             return self.interface.observations.flatten(observation)[self.interface.mask_leaf or 0]
-        method = self._mask_methods[row]
-        mask = method() if self._source == "method" and method else (info or {}).get("action_mask")
+        if self._source == "info":
+            mask = (info or {}).get("action_mask")
+        else:
+            method = self._mask_methods[row]
+            mask = method() if callable(method) else read_masks(self.envs[row])
         if mask is None and not final:
             raise missing_mask()
         return np.ones(self.interface.actions.width, bool) if mask is None else mask
 
 
-def _mask_method(env: Any) -> Callable[[], Any] | None:
-    if hasattr(env, "has_wrapper_attr"):
-        return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
-    return getattr(env, "action_masks", None)
-
-
-def _takes_seed(env: Any) -> bool:
+def _takes_seed(env: Env) -> bool:
     parameters = inspect.signature(env.reset).parameters
     if "seed" in parameters:
         return True
     # The old gym's wrappers pass **kwargs on to a `reset` that may take none.
     forwards = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return forwards and (not hasattr(getattr(env, "env", None), "reset") or _takes_seed(env.env))
+    inner = getattr(env, "env", None)
+    return forwards and (not is_instance(inner) or _takes_seed(inner))
 
 
-def _has_info(result: Any, space: spaces.Space) -> bool:
+def _has_info(result: object, space: spaces.Space) -> bool:
     """Whether `reset` returned `(observation, info)`, and not an observation that looks like it."""
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         return False
@@ -145,7 +157,7 @@ def _has_info(result: Any, space: spaces.Space) -> bool:
     return True
 
 
-def _from_old_step(result: Any, row: int) -> tuple[Any, ...]:
+def _from_old_step(result: object, row: int) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         fix = "Expected (observation, reward, terminated, truncated, info)."
         raise BadValue(f"{result!r:.100} from `step`", fix, row)

@@ -1,47 +1,41 @@
 """Pools of environments in this process."""
 
 from collections.abc import Callable
-from typing import Any
 
 import gymnasium
 
+from kerasrl.envs.claims import close_unclaimed
+from kerasrl.envs.environment import Env, is_instance, vector_size
 from kerasrl.envs.interface import Interface
 from kerasrl.envs.local import LocalPool
 from kerasrl.envs.pool import Pool
 from kerasrl.envs.spaces import as_gymnasium
-from kerasrl.envs.vector import VectorPool, vector_size
+from kerasrl.envs.vector import VectorPool
 
 # The observation and action spaces to assume for an environment that declares none.
 Fallback = tuple[gymnasium.Space | None, gymnasium.Space | None]
 
 
-def is_instance(env: Any) -> bool:
-    return hasattr(env, "step") and hasattr(env, "reset") and not isinstance(env, type)
-
-
 def make_pool(
-    make: Callable[[], Any], fallback: Fallback, num_envs: int | None, default_num_envs: int, max_steps: int | None
+    make: Callable[[], object], fallback: Fallback, num_envs: int | None, default_num_envs: int, max_steps: int | None
 ) -> Pool:
-    envs = [make()]
-    if not is_instance(envs[0]):
-        raise TypeError(f"Expected the `env` function to return an environment. Received: {envs[0]!r:.200}.")
+    envs = [_made(make)]
     try:
         if size := vector_size(envs[0]):
             if num_envs not in (None, size):
                 raise ValueError(f"`num_envs` is {num_envs}, but `env` makes a vector of {size}. Leave it out.")
         else:
-            envs.extend(make() for _ in range((num_envs or default_num_envs) - 1))
+            envs.extend(_made(make) for _ in range((num_envs or default_num_envs) - 1))
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
             envs = []
             raise ValueError("The `env` function returned one object twice. Make a new environment in each call.")
         return pool_of(envs, fallback, max_steps, owned=True)
     except BaseException:
-        for env in envs:
-            getattr(env, "close", lambda: None)()
+        close_unclaimed(envs)
         raise
 
 
-def pool_of(envs: list[Any], fallback: Fallback, max_steps: int | None, owned: bool) -> Pool:
+def pool_of(envs: list[Env], fallback: Fallback, max_steps: int | None, owned: bool) -> Pool:
     env = envs[0]
     prefix = "single_" if vector_size(env) else ""
     if not prefix and hasattr(env, "step_async"):
@@ -53,7 +47,16 @@ def pool_of(envs: list[Any], fallback: Fallback, max_steps: int | None, owned: b
     for name, default in zip(("observation_space", "action_space"), fallback):
         space = getattr(env, prefix + name, None)
         if space is None and default is None:
-            raise ValueError(f"The environment has no `{name}`. Add it there, or pass `{name}=` to the agent.")
+            raise ValueError(
+                f"The environment has no `{name}`. Set it in `__init__`, since it is read before `reset`, or pass "
+                f"`{name}=` to the agent."
+            )
         found.append(as_gymnasium(name, default if space is None else space))
     interface = Interface(*found)
     return VectorPool(env, interface, max_steps, owned) if prefix else LocalPool(envs, interface, max_steps, owned)
+
+
+def _made(make: Callable[[], object]) -> Env:
+    if not is_instance(env := make()):
+        raise TypeError(f"Expected the `env` function to return an environment. Received: {env!r:.200}.")
+    return env

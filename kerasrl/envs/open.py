@@ -1,17 +1,16 @@
 """From whatever a user passes as `env` to a pool."""
 
-from typing import Any
-
-from kerasrl.envs.actors import ActorPool, Recipe, maker_of
-from kerasrl.envs.make import Fallback, is_instance, make_pool, pool_of
+from kerasrl.envs.actors import ActorPool, maker_of
+from kerasrl.envs.environment import is_instance, vector_size
+from kerasrl.envs.make import Fallback, make_pool, pool_of
 from kerasrl.envs.pool import Pool
 from kerasrl.envs.ray import RayVectorEnv
-from kerasrl.envs.vector import vector_size
+from kerasrl.envs.server import Recipe
 from kerasrl.envs.workers import Worker
 
 
 def open_pool(
-    env: Any,
+    env: object,
     fallback: Fallback,
     *,
     num_envs: int | None = None,
@@ -26,14 +25,14 @@ def open_pool(
                 f"`fit(lambda: MyEnv(), num_envs=8)`. Received an environment that is already made: {env!r}."
             )
         if isinstance(env, RayVectorEnv):
-            return env._lend(max_steps)
+            return env.lend(max_steps)
         return pool_of([env], fallback, max_steps, owned=False)
-    env = maker_of(env, max_steps)
-    if not callable(env):
+    if not (isinstance(env, str) or callable(env)):
         raise TypeError(
             "Expected `env` to be a Gymnasium id, an object with `reset` and `step`, or a function that "
             f"makes one. Received: {env!r:.200}."
         )
+    make = maker_of(env, max_steps)
     if workers:
-        return ActorPool(Worker, Recipe(env, num_envs or max(default_num_envs, workers), fallback, max_steps), workers)
-    return make_pool(env, fallback, num_envs, default_num_envs, max_steps)
+        return ActorPool(Worker, Recipe(make, num_envs or max(default_num_envs, workers), fallback, max_steps), workers)
+    return make_pool(make, fallback, num_envs, default_num_envs, max_steps)

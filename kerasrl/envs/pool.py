@@ -1,13 +1,16 @@
 """The protocol of a pool of environments, which a collector drives."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
+from kerasrl.envs.claims import Claim, close_unclaimed
+from kerasrl.envs.environment import Env, Info
 from kerasrl.envs.interface import Frame, Interface
-from kerasrl.envs.observations import BadValue
+from kerasrl.envs.masks import Source, unread_mask_warning
 
 # Which environments the rows of a step belong to: all of them in lockstep, or an array of indices.
 Ids = slice | np.ndarray
@@ -54,6 +57,7 @@ class Pool:
         masked: Set by `reset`: whether frames end with a mask.
         info_keys: The entries of final infos that will be read, or None for all of every info.
         time_limited: Whether episodes are known to end.
+        show_warning: Takes each warning. An actor sends them to the learner.
     """
 
     interface: Interface
@@ -62,6 +66,10 @@ class Pool:
     masked = False
     time_limited = False
     info_keys: Sequence[str] | None = None
+
+    def __init__(self) -> None:
+        self.show_warning: Callable[[str], None] = lambda message: warnings.warn(message, stacklevel=2)
+        self._warned: set[str] = set()
 
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
         """Starts new episodes, environment `i` with `seed + i`.
@@ -79,6 +87,19 @@ class Pool:
     def step(self, actions: np.ndarray) -> Step:
         raise NotImplementedError
 
+    def was_disturbed(self) -> bool:
+        """Whether another pool has reset or stepped one of these environments since this pool's last `reset`.
+
+        Their episodes cannot go on. If `reset` is not called, the next step starts new ones, in rows that are
+        not valid.
+        """
+        return False
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.show_warning(message)
+
     def close(self) -> None:
         """Closes the environments that the pool made."""
 
@@ -88,8 +109,38 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _mask_source(self, in_info: bool, has_method: bool) -> str | None:
-        source = None
+
+class ObjectPool(Pool):
+    """A pool of environment objects in this process, which another pool may borrow."""
+
+    def __init__(self, envs: Sequence[Env], interface: Interface, owned: bool) -> None:
+        super().__init__()
+        self.interface = interface
+        self._claim, self._owned = Claim(envs), envs if owned else ()
+
+    def was_disturbed(self) -> bool:
+        return self._claim.disturbed
+
+    def close(self) -> None:
+        self._claim.release()
+        close_unclaimed(self._owned)
+
+    def _take_turn(self, seed: int) -> None:
+        """The first thing that `reset` does."""
+        self._claim.take_turn()
+        self._seed, self._first_step = seed, True
+
+    def _start_over(self, later_seeds: Iterable[int] | None = None) -> Step:
+        # Seeded, or each such episode would follow from the borrower's seed, which may always be the same.
+        frame = self.reset(int(np.random.default_rng(self._seed).integers(2**30)), later_seeds)
+        return Step(frame, np.zeros(self.num_envs), (), lambda row: {}, np.zeros(self.num_envs, bool))
+
+    def _look_for_unread_mask(self, env: object, info: Info, rows: int = 1) -> None:
+        if self._unmasked and (message := unread_mask_warning(env, info or {}, self.interface, rows)):
+            self.warn_once(message)
+
+    def _mask_source(self, in_info: bool, has_method: bool) -> Source | None:
+        source: Source | None = None
         if self.use_masks and self.interface.actions.discrete:
             in_observation = self.interface.mask_leaf is not None
             source = "observation" if in_observation else "info" if in_info else "method" if has_method else None
@@ -97,7 +148,3 @@ class Pool:
         # Masks that start after `reset` would otherwise be ignored in silence.
         self._unmasked = self.use_masks and self.interface.actions.discrete and not self.masked
         return source
-
-
-def missing_mask(row: int = 0, where: str = "") -> BadValue:
-    return BadValue(f'no info["action_mask"]{where}', "Give the mask from `reset` and from every `step`.", row)

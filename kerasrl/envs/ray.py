@@ -7,7 +7,8 @@ import pickle
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, Self
 
 import numpy as np
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
@@ -16,8 +17,10 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 # Not `from kerasrl import _checks`, which would load Keras in an actor.
 from kerasrl._checks import count, require
-from kerasrl.envs.actors import Actor, ActorFailed, ActorPool, Call, Recipe, encode, maker_of
+from kerasrl.envs.actors import Actor, ActorFailed, ActorPool, maker_of
+from kerasrl.envs.environment import Info
 from kerasrl.envs.observations import BadValue
+from kerasrl.envs.server import Answer, Call, Recipe, encode
 
 # How long an actor has to finish a step that nobody wants any more, or to close its environments.
 _GRACE_SECONDS = 5.0
@@ -46,7 +49,7 @@ class RayVectorEnv(VectorEnv):
             the learner less a step, but an actor's environments wait for each other.
     """
 
-    def __init__(self, make_env: Callable[[], Any] | str, *, num_envs: int, workers: int | None = None) -> None:
+    def __init__(self, make_env: Callable[[], object] | str, *, num_envs: int, workers: int | None = None) -> None:
         self.num_envs = count("num_envs", num_envs)
         workers = self.num_envs if workers is None else count("workers", workers)
         if not (isinstance(make_env, str) or callable(make_env)):
@@ -66,25 +69,28 @@ class RayVectorEnv(VectorEnv):
         # Under a vector wrapper, this is where an agent finds the masks.
         self._pool.request(0, "has_mask_method")
         if self._pool.result(0):
-            self.action_masks = lambda: self._pool.call([("action_masks", (), {})] * self.num_envs)
+            self.action_masks = lambda: self._pool.call([Call("action_masks")] * self.num_envs)
 
     def reset(
-        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, object] | None = None
+    ) -> tuple[Any, dict[str, object]]:
         """Starts new episodes, environment `i` with `seed + i` or `seed[i]`. Replaces actors that are lost."""
-        seeds: Any = [None] * self.num_envs if seed is None else seed
+        seeds: Sequence[int | None]
         if isinstance(seed, int | np.integer):
             seeds = range(seed, seed + self.num_envs)
+        else:
+            seeds = [None] * self.num_envs if seed is None else seed
         if len(seeds) != self.num_envs:
             raise ValueError(f"Expected `seed` to be one number, or a list of {self.num_envs}. Received: {seed!r}.")
         if "reset_mask" in (options or {}):
             raise ValueError("RayVectorEnv resets all its environments together. Leave out `reset_mask`.")
         self._start_over(None)
-        observations, infos = zip(*self._pool.call([("reset", (), {"seed": s, "options": options}) for s in seeds]))
+        calls = [Call("reset", keywords={"seed": own, "options": options}) for own in seeds]
+        observations, infos = zip(*self._pool.call(calls))
         self._ended = np.zeros(self.num_envs, bool)
         return self._batch(observations, infos)
 
-    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: object) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, object]]:
         """Steps all environments. One whose episode ended in the last step is reset in this one."""
         self._require_free()
         if (ended := self._ended) is None:
@@ -93,7 +99,7 @@ class RayVectorEnv(VectorEnv):
         if len(each) != self.num_envs:
             raise ValueError(f"Expected {self.num_envs} actions, one for each environment. Received: {len(each)}.")
         self._ended = None
-        results = self._pool.call([("reset", (), {}) if end else ("step", (a,), {}) for end, a in zip(ended, each)])
+        results = self._pool.call([Call("reset") if end else Call("step", (a,)) for end, a in zip(ended, each)])
         rows = [(result[0], 0.0, False, False, result[1]) if end else result for end, result in zip(ended, results)]
         observations, rewards, terminations, truncations, infos = zip(*rows)
         terminated, truncated = np.array(terminations, bool), np.array(truncations, bool)
@@ -101,14 +107,14 @@ class RayVectorEnv(VectorEnv):
         self._ended = terminated | truncated
         return observation, np.array(rewards, np.float64), terminated, truncated, info
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, **kwargs: object) -> None:
         """Closes the environments and ends the actors. The cluster, and the connection to it, stay."""
         with contextlib.suppress(ConnectionError):
             self._pool.drain(self._pool.busy)
         self._pool.stop()
 
-    def _lend(self, max_steps: int | None) -> ActorPool:
-        """The actors, for an agent to drive until it closes the pool."""
+    def lend(self, max_steps: int | None) -> ActorPool:
+        """The actors, for `fit` or `evaluate` to drive until it closes the pool."""
         self._start_over(max_steps)
         self._pool.lent = True
         return self._pool
@@ -124,11 +130,11 @@ class RayVectorEnv(VectorEnv):
         if self._pool.lent:
             raise ValueError("This RayVectorEnv is in use by a `fit` or `evaluate` that is running. Make a second one.")
 
-    def _batch(self, observations: Sequence[Any], infos: Sequence[dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
+    def _batch(self, observations: Sequence[object], infos: Sequence[Info]) -> tuple[Any, dict[str, object]]:
         space = self.single_observation_space
-        merged: dict[str, Any] = {}
+        merged: dict[str, object] = {}
         for row, info in enumerate(infos):
-            merged = self._add_info(merged, info, row)
+            merged = self._add_info(merged, dict(info), row)
         empty: Any = create_empty_array(space, self.num_envs)
         return concatenate(space, observations, empty), merged
 
@@ -159,15 +165,15 @@ class _ClusterPool(ActorPool):
             warnings.warn(f"Actor {index} is being replaced. It has died or does not answer.", stacklevel=1)
             self.replace(index)
             self.request(index, "open", self.recipes[index])
-        answers |= {index: self.result(index)[1] for index in lost}
-        self.time_limited = answers[0]
+        answers |= {index: self.result(index).time_limited for index in lost}
+        self.time_limited = bool(answers[0])
 
-    def drain(self, indices: Iterable[int]) -> dict[int, Any]:
+    def drain(self, indices: Iterable[int]) -> dict[int, object]:
         """The results of those actors that succeed soon. Those that do not answer stay busy."""
         waiting, answers = {self.actors[index]: index for index in indices}, {}
         deadline = time.monotonic() + _GRACE_SECONDS
         while waiting and (left := deadline - time.monotonic()) > 0:
-            for index in map(waiting.pop, _RayActor.wait(list(waiting), left)):
+            for index in map(waiting.pop, self.actors[0].wait(list(waiting), left)):
                 with contextlib.suppress(ActorFailed, BadValue):
                     answers[index] = self.result(index)
         return answers
@@ -189,16 +195,18 @@ class _RayActor(Actor):
         self._handle = _connected_ray().remote(enable_task_events=False, **place)(_host_class()).remote()
         self._greeting = self._handle.greet.remote()
         self.node, self.stopped = node, False
-        self.reply: Any = None
+        self.reply: object = None
 
-    def request(self, method: str, *arguments: Any) -> None:
+    def request(self, method: str, *arguments: object) -> None:
         _connected_ray()
         self.reply = self._handle.answer.remote(encode(method, *arguments))
 
-    def result(self) -> tuple[str, Any]:
+    def result(self, timeout: float) -> Answer | None:
         ray = _connected_ray()
         try:
-            return pickle.loads(ray.get(self.reply))
+            return pickle.loads(ray.get(self.reply, timeout=timeout))
+        except ray.exceptions.GetTimeoutError:
+            return None
         except ray.exceptions.RayError as error:
             raise ActorFailed(str(error)) from None
 
@@ -218,8 +226,8 @@ class _RayActor(Actor):
                 self.wait([self], _GRACE_SECONDS)
             _connected_ray().kill(self._handle)
 
-    @staticmethod
-    def wait(actors: Sequence[Any], timeout: float) -> list[Any]:
+    @classmethod
+    def wait(cls, actors: Sequence[Self], timeout: float) -> list[Self]:
         ray, replies = _connected_ray(), [actor.reply for actor in actors]
         ready, rest = ray.wait(replies, timeout=timeout)
         # Ray returns no more than it was asked to wait for.
@@ -229,8 +237,9 @@ class _RayActor(Actor):
         return [actor for actor in actors if actor.reply in found]
 
 
-def _choose_node(actors: Sequence[Any]) -> str | None:
+def _choose_node(known: Sequence[Actor]) -> str | None:
     """The node with the fewest actors for each CPU. Ray's own spreading goes by reservations, so it is uneven."""
+    actors = [actor for actor in known if isinstance(actor, _RayActor)]
     nodes = [node for node in _connected_ray().nodes() if node["Alive"] and node["Resources"].get("CPU")]
     cpus = {node["NodeID"]: node["Resources"]["CPU"] for node in nodes}
     load = collections.Counter(actor.node for actor in actors)
@@ -259,7 +268,7 @@ def _host_class() -> type:
                 if spec is None or spec.origin is None:
                     raise ImportError(f"Every node needs kerasrl, and {sys.executable} on this one does not have it.")
                 runpy.run_path(str(pathlib.Path(spec.origin).parent / "envs" / "worker_entry.py"))["defer_package"]()
-            self._server = importlib.import_module("kerasrl.envs.actors").Server()
+            self._server = importlib.import_module("kerasrl.envs.server").Server()
 
         def greet(self) -> bool:
             return True
@@ -284,7 +293,7 @@ def _join_cluster() -> None:
         raise
 
 
-def _connected_ray() -> Any:
+def _connected_ray() -> ModuleType:
     """The `ray` module. Without a connection, most of its functions would start a cluster of their own."""
     import ray
 

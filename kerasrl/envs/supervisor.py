@@ -5,8 +5,9 @@ import warnings
 
 import numpy as np
 
-from kerasrl.envs.actors import ActorFailed, ActorPool, Reply
+from kerasrl.envs.actors import ActorFailed, ActorPool
 from kerasrl.envs.pool import Ids, Step
+from kerasrl.envs.server import Reply
 
 _POLL_SECONDS = 0.1
 # A new actor may have a simulator to load.

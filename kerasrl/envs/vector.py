@@ -1,61 +1,93 @@
 """A user's vector environment, in any of the three autoreset modes."""
 
+import contextlib
 import copy
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import batch_space
+from gymnasium.wrappers.vector import TransformAction, TransformObservation
 
+from kerasrl.envs import vector_infos
+from kerasrl.envs.environment import Env, Info, layers, vector_size
 from kerasrl.envs.interface import Frame, Interface, as_rewards
+from kerasrl.envs.masks import missing_mask, read_masks, remote_stand_in
 from kerasrl.envs.observations import BadValue
-from kerasrl.envs.pool import End, Pool, Step, missing_mask
+from kerasrl.envs.pool import End, ObjectPool, Step
+from kerasrl.envs.space_watch import SpaceWatch, spaces_of
+
+# Asking the members for their spaces is slow, so it follows only the first few autoresets, and then one in so many.
+_FIRST_CHECKS, _CHECK_PERIOD = 8, 64
 
 
 class _CopiesFinal(gymnasium.Wrapper):
     """Same-step autoreset keeps the final observation by reference, where an in-place `reset` would change it."""
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         result = self.env.step(action)
         return (copy.deepcopy(result[0]), *result[1:]) if result[2] or result[3] else result
 
 
-class VectorPool(Pool):
-    def __init__(self, env: Any, interface: Interface, max_steps: int | None, owned: bool) -> None:
-        self.env, self.interface, self.num_envs = env, interface, vector_size(env)
-        self.time_limited = bool(max_steps)
-        self._max_steps, self._owned = max_steps, owned
-        self._base = getattr(env, "unwrapped", env)
+class VectorPool(ObjectPool):
+    def __init__(self, env: Env, interface: Interface, max_steps: int | None, owned: bool) -> None:
+        self.env, self.num_envs = env, vector_size(env)
+        self.time_limited, self._max_steps = bool(max_steps), max_steps
+        self._base = base = getattr(env, "unwrapped", env)
         # Vector environments of one id share their metadata, so the attribute is the better witness.
-        mode = getattr(self._base, "autoreset_mode", None) or getattr(env, "metadata", {}).get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self._of_singles = isinstance(self._base, SyncVectorEnv | AsyncVectorEnv)
-        if max_steps and not self._of_singles and self._mode is not AutoresetMode.DISABLED:
+        mode = getattr(base, "autoreset_mode", None) or getattr(env, "metadata", {}).get("autoreset_mode")
+        # Where none is declared, the first episode's end settles it.
+        self._mode = AutoresetMode(mode) if mode else None
+        # Only these give access to their members.
+        self._stock = base if isinstance(base, SyncVectorEnv | AsyncVectorEnv) else None
+        if max_steps and self._stock is None and self._mode is not AutoresetMode.DISABLED:
             raise ValueError(
-                f"`max_episode_steps` must reset single environments, which {type(self._base).__name__} "
+                f"`max_episode_steps` must reset single environments, which {type(base).__name__} "
                 "cannot do. Give the limit to the vector environment when you make it."
             )
+        self._watch = SpaceWatch(*spaces_of(env, "single_"), interface)
+        self._member_watches = [SpaceWatch(*spaces) for spaces in self._member_spaces()]
+        super().__init__([env], interface, owned)
 
-        self._singles: list[Any] = []
-        if isinstance(self._base, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
-            self._singles, self._base.envs = self._base.envs, list(map(_CopiesFinal, self._base.envs))
+        self._singles: list[gymnasium.Env] = []
+        if isinstance(base, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
+            self._singles, base.envs = base.envs, list(map(_CopiesFinal, base.envs))
         # Ends in a row whose final observation was the next episode's first.
         self._echoes = 0
+        self._autoresets = 0
 
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
-        observation, info = self.env.reset(seed=seed)
-        has_method = self._of_singles and all(self._base.call("has_wrapper_attr", "action_masks"))
+        self._take_turn(seed)
+        observation, info = self._reset(seed=seed)
+        self._check_spaces()
+        has_method = self._stock is not None and all(self._stock.call("has_wrapper_attr", "action_masks"))
         self._source = self._mask_source("action_mask" in info, has_method or hasattr(self._base, "action_masks"))
+        self._look_for_unread_mask(self.env, info, self.num_envs)
+        if self._unmasked and isinstance(self._stock, AsyncVectorEnv):
+            self._look_for_unread_mask(remote_stand_in(self._stock), {})
         self._lengths = np.zeros(self.num_envs, int)
         self._resetting: np.ndarray | None = None
-        frame = self._frame(observation, info, np.ones(self.num_envs, bool))
-        self.interface.check(frame)
+        stale = _stale_single_space(self.env)
+        try:
+            frame = self._frame(observation, info, np.ones(self.num_envs, bool))
+            self.interface.check(frame)
+        except BadValue as error:
+            raise BadValue(error.what, stale or error.fix, error.row) from None
+        if stale:
+            self.warn_once(stale)
         return frame
 
     def step(self, actions: np.ndarray) -> Step:
-        observation, reward, terminated, truncated, info = self.env.step(actions)
+        if self._claim.disturbed:
+            return self._start_over()
+        with self._blaming_spaces():
+            observation, reward, terminated, truncated, info = self.env.step(actions)
+        info = vector_infos.as_dict(info)
+        if self._first_step:
+            self._first_step = False
+            self._look_for_unread_mask(self.env, info, self.num_envs)
         if self._unmasked and "action_mask" in info:
             raise missing_mask(0, " from `reset`")
         valid = None if self._resetting is None else ~self._resetting
@@ -66,6 +98,12 @@ class VectorPool(Pool):
             self._lengths += 1 if valid is None else valid
             ended = by_env | (self._lengths >= self._max_steps)
             self._lengths[ended] = 0
+        if self._mode is None and by_env.any():
+            self._mode = self._infer_mode(info)
+        if valid is not None or (self._mode is not AutoresetMode.NEXT_STEP and ended.any()):
+            self._autoresets += 1
+            if self._autoresets <= _FIRST_CHECKS or self._autoresets % _CHECK_PERIOD == 0:
+                self._check_spaces()
         same_step = self._mode is AutoresetMode.SAME_STEP
         live = ~(ended & ~by_env) if same_step else ~ended
         frame = self._frame(observation, info, live)
@@ -78,41 +116,90 @@ class VectorPool(Pool):
                 if isinstance(self._base, AsyncVectorEnv):
                     self._watch_for_echoes(final, frame, row)
             else:
-                final, final_info = [array[row : row + 1].copy() for array in frame], _row_info(info, row)
+                final, final_info = [array[row : row + 1].copy() for array in frame], vector_infos.row_info(info, row)
             ends.append(End(row, bool(terminated[row]), final, final_info))
 
         self._resetting = by_env if ends and self._mode is AutoresetMode.NEXT_STEP else None
         if ends and (manual := ended if self._mode is AutoresetMode.DISABLED else ended & ~by_env).any():
             frame = [array.copy() for array in frame]
-            first, first_info = self.env.reset(options={"reset_mask": manual.copy()})
+            first, first_info = self._reset_some(manual)
             fresh = self._frame(first, first_info, manual)
             self.interface.check(fresh, manual)
             for array, new in zip(frame, fresh):
                 array[manual] = new[manual]
-        return Step(frame, reward, ends, lambda row: _row_info(info, row), valid)
+        return Step(frame, reward, ends, lambda row: vector_infos.row_info(info, row), valid)
 
     def close(self) -> None:
-        if self._singles:
+        if self._singles and isinstance(self._base, SyncVectorEnv):
             self._base.envs = self._singles
-        if self._owned:
-            self.env.close()
+        super().close()
+
+    def _reset(self, **keywords: object) -> tuple[object, Info]:
+        with self._blaming_spaces():
+            result = self.env.reset(**keywords)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            fix = "Expected (observations, infos). For the old API, pass a function that makes one environment."
+            raise BadValue(f"{result!r:.100}", fix)
+        return result[0], vector_infos.as_dict(result[1])
+
+    def _reset_some(self, rows: np.ndarray) -> tuple[object, Info]:
+        try:
+            return self._reset(options={"reset_mask": rows.copy()})
+        except (ValueError, TypeError, AssertionError) as error:
+            if isinstance(error, BadValue) or not self._max_steps or self.env is self._base:
+                raise
+            raise ValueError(
+                f"`max_episode_steps` must reset single environments, which failed in {self.env}: {error} Give the "
+                "limit to the vector environment when you make it, as in `make_vec(..., max_episode_steps=...)`."
+            ) from error
+
+    def _infer_mode(self, info: Info) -> AutoresetMode:
+        if vector_infos.final_key(info):
+            return AutoresetMode.SAME_STEP
+        self.warn_once(
+            f"{type(self._base).__name__} declares no autoreset mode, so it is taken to reset an environment in the "
+            'step after its episode ends, and that step is dropped. Set `metadata["autoreset_mode"]` to the '
+            '`gymnasium.vector.AutoresetMode` that holds. With SAME_STEP, also give info["final_obs"].'
+        )
+        return AutoresetMode.NEXT_STEP
+
+    def _check_spaces(self) -> None:
+        self._watch.check(*spaces_of(self.env, "single_"), 0)
+        for row, (watch, spaces) in enumerate(zip(self._member_watches, self._member_spaces())):
+            watch.check(*spaces, row)
+
+    def _member_spaces(self) -> list[tuple[object, object]]:
+        if self._stock is None:
+            return []
+        return list(zip(self._stock.get_attr("observation_space"), self._stock.get_attr("action_space")))
+
+    @contextlib.contextmanager
+    def _blaming_spaces(self) -> Iterator[None]:
+        """A vector environment fails to stack the observations of a member whose space has changed."""
+        try:
+            yield
+        except (ValueError, KeyError) as error:
+            if isinstance(self._stock, SyncVectorEnv):
+                self._check_spaces()
+            elif self._stock is not None:
+                error.add_note("If `reset` changes the environment's spaces, set them in `__init__` instead.")
+            raise
 
     def _watch_for_echoes(self, final: Frame, frame: Frame, row: int) -> None:
         echo = all(np.array_equal(last[0], first[row]) for last, first in zip(final, frame))
         self._echoes = self._echoes + 1 if echo else 0
         if self._echoes == 10:
-            warnings.warn(
+            self.warn_once(
                 "Ten episodes in a row ended on the observation that the next began with. If your environment "
-                "changes its observation in place, AsyncVectorEnv is losing the final one: return a copy.",
-                stacklevel=2,
+                "changes its observation in place, AsyncVectorEnv is losing the final one: return a copy."
             )
 
-    def _frame(self, observation: Any, info: Mapping[str, Any], live: np.ndarray) -> Frame:
-        mask = None
+    def _frame(self, observation: Any, info: Info, live: np.ndarray) -> Frame:
+        mask: Any = None
         if self._source == "observation":
             mask = observation["action_mask"]
         elif self._source == "method":
-            mask = self._base.call("action_masks") if self._of_singles else self._base.action_masks()
+            mask = read_masks(self._base) if self._stock is None else self._stock.call("action_masks")
             mask = [self.interface.actions.convert_mask(row) for row in mask]
         elif self._source == "info":
             given = info.get("_action_mask", np.full(self.num_envs, "action_mask" in info))
@@ -123,15 +210,15 @@ class VectorPool(Pool):
                 mask[row] = self.interface.actions.convert_mask(info["action_mask"][row])
         return self.interface.frame(observation, mask, self.num_envs)
 
-    def _final(self, info: Mapping[str, Any], row: int) -> tuple[Frame, dict[str, Any]]:
+    def _final(self, info: Info, row: int) -> tuple[Frame, dict[str, object]]:
         """The last frame and info of an episode that the environment reset in the same step."""
-        if "final_obs" not in info:
+        observation, final_info = vector_infos.final_observation(info, row), vector_infos.final_info(info, row)
+        if observation is None:
             fix = "A vector environment that resets in the same step must give it."
             raise BadValue('no info["final_obs"] at the end of an episode', fix, row)
-        observation, final_info = info["final_obs"][row], _row_info(info.get("final_info", info), row)
         mask = None
         if self.masked:
-            source = observation if self._source == "observation" else final_info
+            source = observation if self._source == "observation" and isinstance(observation, Mapping) else final_info
             mask = source.get("action_mask", np.ones(self.interface.actions.width, bool))
         try:
             frame = [array.copy() for array in self.interface.frame(observation, mask)]
@@ -142,17 +229,15 @@ class VectorPool(Pool):
         return frame, final_info
 
 
-def vector_size(env: Any) -> int:
-    """How many environments `env` holds, or 0 if it is a single one."""
-    return int(env.num_envs) if hasattr(env, "single_action_space") else 0
-
-
-def _row_info(info: Mapping[str, Any], row: int) -> dict[str, Any]:
-    """One environment's part of a vector info, where `_key` says who gave `key`."""
-    return {
-        key: _row_info(value, row) if isinstance(value, Mapping) else value[row]
-        for key, value in info.items()
-        if not (str(key).startswith("_") and key[1:] in info)
-        and (f"_{key}" not in info or info[f"_{key}"][row])
-        and (isinstance(value, Mapping) or (isinstance(value, np.ndarray) and value.ndim and len(value) > row))
-    }
+def _stale_single_space(env: Env) -> str | None:
+    """What to tell a user who gave one of these wrappers only the batched space, so that it kept the old single one."""
+    for wrapper in layers(env):
+        if isinstance(wrapper, TransformObservation | TransformAction):
+            name = "action_space" if isinstance(wrapper, TransformAction) else "observation_space"
+            batched, single = getattr(wrapper, name), getattr(wrapper, f"single_{name}")
+            if batched != getattr(wrapper.env, name) and batched != batch_space(single, wrapper.num_envs):
+                return (
+                    f"{type(wrapper).__name__} has the `{name}` {batched}, but its `single_{name}` is {single}, "
+                    f"and the agent reads that one. Pass `single_{name}=` to the wrapper."
+                )
+    return None

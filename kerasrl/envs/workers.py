@@ -5,6 +5,7 @@ user's script, so that needs no `__main__` guard: environments arrive by cloudpi
 """
 
 import contextlib
+import math
 import multiprocessing.connection
 import os
 import pickle
@@ -13,18 +14,19 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-import cloudpickle
-import numpy as np
-
-from kerasrl.envs.actors import Actor, ActorFailed, Server
+from kerasrl.envs.actors import Actor, ActorFailed
 from kerasrl.envs.interface import Frame, Interface
+from kerasrl.envs.server import Answer, encode
+from kerasrl.envs.worker_loop import ArrayLayout, map_frame
 
 _ENTRY = Path(__file__).with_name("worker_entry.py")
-_CLOSING_SECONDS = 5
+# How long a worker has to close its environments: when it was idle, and when it had to be interrupted.
+_CLOSING_SECONDS, _INTERRUPTED_SECONDS = 5, 2
 
 
 class Worker(Actor):
@@ -35,29 +37,27 @@ class Worker(Actor):
             self._process = subprocess.Popen([sys.executable, "-P", _ENTRY], stdin=subprocess.PIPE, bufsize=0)
             assert self._process.stdin is not None
             try:
-                self._process.stdin.write(pickle.dumps((server.getsockname(), key, sys.path)))
+                with self._process.stdin as pipe:
+                    pipe.write(pickle.dumps((server.getsockname(), key, os.getpid(), sys.path)))
                 self.connection = self._accept(server, key)
             except BaseException:
                 self._kill()
                 raise
 
-    def request(self, method: str, *arguments: Any) -> None:
-        try:
-            message = (pickle if method == "step" else cloudpickle).dumps((method, *arguments))
-        except (TypeError, pickle.PicklingError) as error:
-            raise TypeError(
-                f"The `env` function cannot be sent to a worker: {error}. Let it open files and connections "
-                "itself, in place of using ones made outside it."
-            ) from error
+    def request(self, method: str, *arguments: object) -> None:
+        message = encode(method, *arguments)
         with contextlib.suppress(OSError):
             self.connection.send_bytes(message)
 
-    def result(self) -> tuple[str, Any]:
+    def result(self, timeout: float) -> Answer | None:
+        deadline = time.monotonic() + timeout
         try:
             # A process that the environment started may keep the socket open after the worker is gone.
-            while not self.connection.poll(1.0):
+            while not self.connection.poll(min(timeout, 1.0)):
                 if self._process.poll() is not None:
                     raise EOFError
+                if time.monotonic() >= deadline:
+                    return None
             return self.connection.recv()
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -67,28 +67,30 @@ class Worker(Actor):
     def share(self, interface: Interface, rows: int) -> Frame | None:
         if not any(leaf.is_image for leaf in interface.leaves):
             return None
-        layout = [(array.shape, array.dtype) for array in interface.zeros((rows,), interface.actions.discrete)]
+        arrays = interface.zeros((rows,), interface.actions.discrete)
+        layout = [ArrayLayout(array.shape, array.dtype) for array in arrays]
         # The files go as soon as both sides have mapped them, so not even a kill leaves one behind.
         place = "/dev/shm" if os.path.isdir("/dev/shm") else None
         with tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True) as folder:
-            frame = _map(folder, layout, "w+")
+            frame = map_frame(folder, layout, "w+")
             self.request("share", folder, layout)
-            self.result()
+            self.result(math.inf)
         return frame
 
     def stop(self, gently: bool) -> None:
         self.connection.close()
-        if gently:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_CLOSING_SECONDS)
+        if not gently:
+            self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_CLOSING_SECONDS if gently else _INTERRUPTED_SECONDS)
         self._kill()
 
-    @staticmethod
-    def wait(actors: Sequence[Any], timeout: float) -> list[Any]:
+    @classmethod
+    def wait(cls, actors: Sequence[Self], timeout: float) -> list[Self]:
         ready = multiprocessing.connection.wait([actor.connection for actor in actors], timeout)
         return [actor for actor in actors if actor.connection in ready]
 
-    def _accept(self, server: socket.socket, key: bytes) -> Any:
+    def _accept(self, server: socket.socket, key: bytes) -> multiprocessing.connection.Connection:
         server.settimeout(0.5)
         while self._process.poll() is None:
             with contextlib.suppress(TimeoutError):
@@ -102,40 +104,5 @@ class Worker(Actor):
         raise ActorFailed(f"A worker ended with exit code {self._process.returncode} as it started.")
 
     def _kill(self) -> None:
-        assert self._process.stdin is not None
         self._process.kill()
         self._process.wait()
-        self._process.stdin.close()
-
-
-class _WorkerServer(Server):
-    def receive(self, message: bytes) -> tuple[str, Any]:
-        # Through `handle`, so that an environment that fails to unpickle reports its traceback too.
-        outcome, request = self.handle("decode", message)
-        return self.handle(*request) if outcome == "done" else (outcome, request)
-
-    def decode(self, message: bytes) -> Any:
-        return pickle.loads(message)
-
-    def share(self, folder: str, layout: list[Any]) -> None:
-        self.shared = _map(folder, layout, "r+")
-
-
-def serve(connection: Any) -> None:
-    """A worker's main loop, which ends when the learner closes the connection."""
-    server = _WorkerServer()
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            reply = server.receive(connection.recv_bytes())
-            try:
-                message = cloudpickle.dumps(reply)
-            except (TypeError, pickle.PicklingError) as error:
-                message = pickle.dumps(("failed", f"An info cannot be sent from the worker: {error}"))
-            connection.send_bytes(message)
-    server.close()
-
-
-def _map(folder: str, layout: list[Any], mode: Any) -> Frame:
-    return [
-        np.asarray(np.memmap(Path(folder, str(i)), dtype, mode, shape=shape)) for i, (shape, dtype) in enumerate(layout)
-    ]

@@ -1,0 +1,44 @@
+"""What counts as an environment, and how to look through its wrappers."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeGuard
+
+Info = Mapping[str, Any]
+
+
+class Env(Protocol):
+    """One environment or a vector of them. What its methods take and return depends on its API's age."""
+
+    def reset(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+    def step(self, action: Any, /) -> Any: ...
+
+
+def is_instance(env: object) -> TypeGuard[Env]:
+    return hasattr(env, "step") and hasattr(env, "reset") and not isinstance(env, type)
+
+
+def vector_size(env: object) -> int:
+    """How many environments `env` holds, or 0 if it is a single one."""
+    return int(getattr(env, "num_envs", 0)) if hasattr(env, "single_action_space") else 0
+
+
+def layers(env: object) -> list[object]:
+    """`env` and all that it wraps, outermost first, with the members of a vector that lives in this process."""
+    found, seen = [env], {id(env)}
+    for layer in found:
+        own = getattr(layer, "__dict__", {})
+        members = own["envs"] if isinstance(own.get("envs"), list | tuple) and vector_size(layer) else ()
+        for inner in (own.get("env"), getattr(layer, "unwrapped", None), *members):
+            if is_instance(inner) and id(inner) not in seen:
+                seen.add(id(inner))
+                found.append(inner)
+    return found
+
+
+def attribute(env: object, name: str) -> Any:
+    """An attribute of `env` or of what it wraps, or None."""
+    try:
+        return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
+    except AttributeError:
+        return None

@@ -1,0 +1,116 @@
+"""Where an environment gives its action masks, and a warning for what looks like one that is given elsewhere.
+
+Those are never used on a guess: `legal_actions` may hold indices or flags, and a `mask` may mark the illegal ones.
+"""
+
+import inspect
+import math
+import re
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Literal
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv
+
+from kerasrl.envs.environment import Info, attribute, layers
+from kerasrl.envs.interface import Interface
+from kerasrl.envs.observations import BadValue
+
+Source = Literal["observation", "info", "method"]
+
+_ALLOWED = "legal|valid|avail|allowed|possible|feasible|permitted|admissible|forbidden"
+_MASK_NAME = re.compile(
+    rf"(action|(^|_)act|move|{_ALLOWED}).*mask|mask.*action|({_ALLOWED}).*(actions|moves)|actions?_?avail", re.I
+)
+# These also name other things, so they count only with one entry for each action.
+_VAGUE_NAME = re.compile(rf"(.*_)?masks?|({_ALLOWED})(able)?", re.I)
+_USUAL_NAMES = (
+    "action_mask",
+    "get_action_mask",
+    "get_action_masks",
+    "valid_action_mask",
+    "legal_action_mask",
+    "legal_actions",
+    "get_legal_actions",
+    "legal_moves",
+    "valid_actions",
+    "get_valid_actions",
+    "available_actions",
+    "get_avail_actions",
+)
+
+
+def missing_mask(row: int = 0, where: str = "") -> BadValue:
+    return BadValue(f'no info["action_mask"]{where}', "Give the mask from `reset` and from every `step`.", row)
+
+
+def read_masks(env: object) -> object:
+    """The value of `action_masks`, which may be a method or an attribute."""
+    masks = attribute(env, "action_masks")
+    return masks() if callable(masks) else masks
+
+
+def unread_mask_warning(env: object, info: Info, interface: Interface, rows: int = 1) -> str | None:
+    """What to tell the user of an environment in which no mask was found, if it seems to have one."""
+    width = interface.actions.width
+    place = next(_in_info(info, "info", width * rows), None) or next(_in_layers(env, width), None)
+    if place is None:
+        return None
+    return (
+        f"The environment's {place} looks like an action mask, but the agent does not read it, and may take illegal "
+        'actions. Give a 1 for each legal action and a 0 for the others in info["action_mask"], under the '
+        '"action_mask" key of a Dict observation, or from a method `action_masks()`. If it is no mask, pass '
+        "`use_action_mask=False` to the agent."
+    )
+
+
+def remote_stand_in(env: AsyncVectorEnv) -> object:
+    """An object with those usual names of masks that a member has. Members live in other processes."""
+    names = [name for name in _USUAL_NAMES if env.call("has_wrapper_attr", name)[0]]
+    return SimpleNamespace(**dict.fromkeys(names, ...))
+
+
+def _in_info(info: Info, label: str, size: int) -> Iterator[str]:
+    for key, value in info.items():
+        if _is_mask(key, _size(value) == size):
+            yield f'{label}["{key}"]'
+        elif isinstance(value, Mapping) and label == "info":
+            yield from _in_info(value, f'info["{key}"]', size)
+
+
+def _in_layers(env: object, width: int) -> Iterator[str]:
+    # Inner spaces count too, since a wrapper that flattens the observation hides its mask.
+    for layer in layers(env):
+        space = getattr(layer, "single_observation_space", getattr(layer, "observation_space", None))
+        yield from _in_space(space, "observation", width)
+        for name in dir(layer):
+            # Read statically, since a property may be costly or have effects.
+            if _is_mask(name, True) and (value := inspect.getattr_static(layer, name, None)) is not None:
+                fits = callable(value) or isinstance(value, property) or _size(value) == width
+                if _is_mask(name, fits) and not isinstance(value, bool):
+                    yield f"`{name}`"
+
+
+def _in_space(space: object, label: str, width: int) -> Iterator[str]:
+    if isinstance(space, spaces.Dict):
+        for key, child in space.spaces.items():
+            if _is_mask(key, math.prod(child.shape or ()) == width):
+                yield f'{label}["{key}"]'
+            yield from _in_space(child, f'{label}["{key}"]', width)
+    elif isinstance(space, spaces.Tuple):
+        for index, child in enumerate(space.spaces):
+            yield from _in_space(child, f"{label}[{index}]", width)
+
+
+def _is_mask(name: object, fits: bool) -> bool:
+    if not isinstance(name, str) or name.startswith("_"):
+        return False
+    return bool(_MASK_NAME.search(name) or (fits and _VAGUE_NAME.fullmatch(name)))
+
+
+def _size(value: object) -> int:
+    if isinstance(value, np.ndarray):
+        return sum(map(_size, value.flat)) if value.dtype == object else value.size
+    return sum(map(_size, value)) if isinstance(value, list | tuple) else 1

@@ -1,0 +1,161 @@
+"""An actor's side: a few environments, and no model. It answers the requests of an `ActorPool`."""
+
+import pickle
+import random
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from kerasrl.envs.environment import attribute
+from kerasrl.envs.interface import Frame
+from kerasrl.envs.local import LocalPool
+from kerasrl.envs.make import Fallback, make_pool
+from kerasrl.envs.masks import read_masks
+from kerasrl.envs.observations import BadValue
+from kerasrl.envs.pool import End
+from kerasrl.envs.registry import pack_registry, unpack_registry
+from kerasrl.envs.spaces import Config, to_config
+
+
+@dataclass
+class Recipe:
+    """What an actor needs to make its environments."""
+
+    make: Callable[[], object]
+    count: int
+    fallback: Fallback
+    max_steps: int | None
+    registry: list[bytes] = field(default_factory=pack_registry, repr=False)
+
+
+class Opened(NamedTuple):
+    observation_space: Config
+    action_space: Config
+    time_limited: bool
+
+
+@dataclass
+class Reply:
+    """`frame` is None when it was written to shared memory. The learner shows the `warnings`."""
+
+    frame: Frame | None
+    masked: bool
+    warnings: Sequence[str]
+    reward: np.ndarray | None = None
+    ends: Sequence[End] = ()
+    infos: list[dict[str, object]] | None = None
+
+
+class Call(NamedTuple):
+    """A call of one of an environment's methods."""
+
+    name: str
+    arguments: tuple[object, ...] = ()
+    keywords: Mapping[str, object] = {}
+
+
+class Answer(NamedTuple):
+    """`value` is the method's result, the arguments of a `BadValue`, or a traceback."""
+
+    outcome: Literal["done", "bad value", "failed"]
+    value: Any
+
+
+def encode(method: str, *arguments: object) -> bytes:
+    """A request, for `Server.answer`."""
+    try:
+        return (pickle if method == "step" else cloudpickle).dumps((method, *arguments))
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"The `env` function cannot be sent to a worker: {error}. Let it open files and connections "
+            "itself, in place of using ones made outside it."
+        ) from error
+
+
+class Server:
+    _pool: LocalPool
+
+    def __init__(self) -> None:
+        self.shared: Frame | None = None
+        self._warnings: list[str] = []
+
+    def answer(self, message: bytes) -> bytes:
+        """Runs the request that `encode` made, and returns a pickled `Answer`."""
+        try:
+            method, *arguments = pickle.loads(message)
+            answer = Answer("done", getattr(self, method)(*arguments))
+        except BadValue as error:
+            answer = Answer("bad value", (error.what, error.fix, error.row))
+        except (Exception, SystemExit):
+            answer = Answer("failed", traceback.format_exc())
+        try:
+            return cloudpickle.dumps(answer)
+        except (TypeError, pickle.PicklingError) as error:
+            return pickle.dumps(Answer("failed", f"An info cannot be sent from the worker: {error}"))
+
+    def open(self, recipe: Recipe) -> Opened:
+        unpack_registry(recipe.registry)
+        pool = make_pool(recipe.make, recipe.fallback, recipe.count, 1, recipe.max_steps)
+        if not isinstance(pool, LocalPool):
+            pool.close()
+            raise ValueError("With `workers`, `env` must make one environment, and this makes a vector of them.")
+        self._pool, pool.show_warning = pool, self._warnings.append
+        observations, actions = pool.interface.observations, pool.interface.actions
+        return Opened(to_config(observations.space), to_config(actions.space), pool.time_limited)
+
+    def reset(self, seed: int, use_masks: bool, recipe: Recipe | None = None) -> Reply:
+        if recipe is not None:
+            self.open(recipe)
+        # For environments that draw from the global generators.
+        np.random.seed(seed)
+        random.seed(seed)
+        self._pool.use_masks = use_masks
+        return Reply(self._deliver(self._pool.reset(seed)), self._pool.masked, self._take_warnings())
+
+    def step(self, actions: np.ndarray, keys: Sequence[str] | None) -> Reply:
+        """Only the `keys` of infos travel, or all for None. An info may hold things that are large or cannot."""
+        step = self._pool.step(actions)
+        infos = [step.info(row) for row in range(len(actions))] if keys is None else None
+        for end in step.ends if keys is not None else ():
+            end.info = {key: end.info[key] for key in keys or () if key in end.info}
+        return Reply(self._deliver(step.frame), self._pool.masked, self._take_warnings(), step.reward, step.ends, infos)
+
+    def limit(self, max_steps: int | None) -> bool:
+        """Gives the same environments a new time limit, and says whether their episodes are known to end."""
+        self._pool.limit(max_steps)
+        return self._pool.time_limited
+
+    def call(self, calls: Sequence[Call]) -> list[object]:
+        """Calls one method of each environment, and returns the results untouched."""
+        results = []
+        for row, (env, call) in enumerate(zip(self._pool.envs, calls, strict=True)):
+            if call.name == "action_masks":
+                results.append(read_masks(env))
+            else:
+                results.append(getattr(env, call.name)(*call.arguments, **call.keywords))
+            if call.name == "reset":
+                self._pool.check_spaces(row)
+        return results
+
+    def has_mask_method(self) -> bool:
+        return attribute(self._pool.envs[0], "action_masks") is not None
+
+    def close(self) -> None:
+        if hasattr(self, "_pool"):
+            self._pool.close()
+
+    def _take_warnings(self) -> list[str]:
+        taken = self._warnings[:]
+        self._warnings.clear()
+        return taken
+
+    def _deliver(self, frame: Frame) -> Frame | None:
+        if self.shared is None:
+            return frame
+        for array, value in zip(self.shared, frame):
+            array[:] = value
+        return None
