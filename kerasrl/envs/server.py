@@ -147,6 +147,8 @@ class Server:
     def close(self) -> None:
         if hasattr(self, "_pool"):
             self._pool.close()
+            # A native simulator may complain if it is still referred to when the process ends.
+            del self._pool
 
     def _take_warnings(self) -> list[str]:
         taken = self._warnings[:]
