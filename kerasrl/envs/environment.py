@@ -27,9 +27,9 @@ def layers(env: object) -> list[object]:
     """`env` and all that it wraps, outermost first, with the members of a vector that lives in this process."""
     found, seen = [env], {id(env)}
     for layer in found:
-        own = getattr(layer, "__dict__", {})
-        members = own["envs"] if isinstance(own.get("envs"), list | tuple) and vector_size(layer) else ()
-        for inner in (own.get("env"), getattr(layer, "unwrapped", None), *members):
+        members = getattr(layer, "envs", None) if vector_size(layer) else None
+        members = members if isinstance(members, list | tuple) else ()
+        for inner in (getattr(layer, "env", None), getattr(layer, "unwrapped", None), *members):
             if is_instance(inner) and id(inner) not in seen:
                 seen.add(id(inner))
                 found.append(inner)

@@ -53,10 +53,11 @@ class LocalPool(ObjectPool):
         frame, lengths, max_steps = self._frame, self._lengths, self._max_steps
         # The usual observation, an array that needs no conversion, skips `_write`.
         first, (shape, dtype) = frame[0], self._plain
+        envs, unmasked, array_type = self.envs, self._unmasked, np.ndarray
         rewards, infos, ends = [], [], []
         live = True
         for row, action in enumerate(actions.tolist() if self._plain_ints else actions):
-            result = self.envs[row].step(action)
+            result = envs[row].step(action)
             if type(result) is not tuple or len(result) != 5:
                 result = _from_old_step(result, row)
             observation, reward, terminated, truncated, info = result
@@ -64,14 +65,14 @@ class LocalPool(ObjectPool):
                 lengths[row] += 1
                 truncated = truncated or lengths[row] >= max_steps
             ended = terminated or truncated
-            if self._unmasked and info and "action_mask" in info:
+            if unmasked and info and "action_mask" in info:
                 raise missing_mask(row, " from `reset`")
-            if type(observation) is np.ndarray and observation.shape == shape and observation.dtype is dtype:
+            if type(observation) is array_type and observation.shape == shape and observation.dtype is dtype:
                 first[row] = observation
             else:
                 self._write(row, observation, info, final=ended)
             # An environment may reuse its reward array or its info, and `reset` may change them.
-            rewards.append(reward.copy() if type(reward) is np.ndarray else reward)
+            rewards.append(reward.copy() if type(reward) is array_type else reward)
             if ended:
                 info = dict(info or {})
                 ends.append(End(row, bool(terminated), self._final_frame(row), info))

@@ -3,7 +3,6 @@
 Those are never used on a guess: `legal_actions` may hold indices or flags, and a `mask` may mark the illegal ones.
 """
 
-import inspect
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -26,20 +25,13 @@ _MASK_NAME = re.compile(
 )
 # These also name other things, so they count only with one entry for each action.
 _VAGUE_NAME = re.compile(rf"(.*_)?masks?|({_ALLOWED})(able)?", re.I)
-_USUAL_NAMES = (
-    "action_mask",
-    "get_action_mask",
-    "get_action_masks",
-    "valid_action_mask",
-    "legal_action_mask",
-    "legal_actions",
-    "get_legal_actions",
-    "legal_moves",
-    "valid_actions",
-    "get_valid_actions",
-    "available_actions",
-    "get_avail_actions",
-)
+# Looked for where names cannot be listed.
+_USUAL_NAMES = [
+    prefix + name
+    for prefix in ("", "get_")
+    for kind in ("legal", "valid", "avail", "available", "allowed", "possible")
+    for name in (f"{kind}_actions", f"{kind}_moves", f"{kind}_action_mask", f"{kind}_actions_mask", f"{kind}_mask")
+] + ["action_mask", "action_masks", "actions_mask", "get_action_mask", "get_action_masks", "invalid_action_mask"]
 
 
 def missing_mask(row: int = 0, where: str = "") -> BadValue:
@@ -85,9 +77,13 @@ def _in_layers(env: object, width: int) -> Iterator[str]:
     for layer in layers(env):
         space = getattr(layer, "single_observation_space", getattr(layer, "observation_space", None))
         yield from _in_space(space, "observation", width)
-        for name in dir(layer):
-            # Read statically, since a property may be costly or have effects.
-            if _is_mask(name, True) and (value := inspect.getattr_static(layer, name, None)) is not None:
+        # Not `dir(layer)`: once an object's `__dict__` is touched, CPython reads all its attributes more slowly.
+        for name in (*dir(type(layer)), *_USUAL_NAMES, "mask", "masks"):
+            if not _is_mask(name, True):
+                continue
+            # The class comes first, so that no property is run.
+            value = getattr(type(layer), name, None)
+            if value is not None or (value := getattr(layer, name, None)) is not None:
                 fits = callable(value) or isinstance(value, property) or _size(value) == width
                 if _is_mask(name, fits) and not isinstance(value, bool):
                     yield f"`{name}`"

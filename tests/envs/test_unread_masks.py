@@ -32,7 +32,9 @@ FLAGS = spaces.MultiBinary(3)
 CASES = [
     ("`action_mask`", toy(action_mask=lambda self: [1, 0, 1])),
     ("`action_mask`", toy(action_mask=np.ones(3))),
+    ("`valid_moves`", toy(__init__=lambda self: setattr(self, "valid_moves", [0, 2]))),
     ("`valid_action_mask`", toy(valid_action_mask=lambda self: [1, 0, 1])),
+    ("`action_mask`", toy(action_mask=None, __init__=lambda self: setattr(self, "action_mask", [1, 0, 1]))),
     ("`legal_actions`", toy(legal_actions=property(lambda self: 1 / 0))),
     ("`get_avail_actions`", toy(get_avail_actions=lambda self: [1, 0, 1])),
     ('info["action_masks"]', toy({"action_masks": [1, 0, 1]})),
