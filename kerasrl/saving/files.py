@@ -133,14 +133,12 @@ def _require_file(path: str) -> None:
 
 
 def _commit(staged: Path, target: Path) -> None:
-    if staged.is_file():
-        with open(staged, "rb+") as file:
-            os.fsync(file.fileno())
-        os.replace(staged, target)
-        return
     # A folder takes several steps, and two writers' steps must not mix.
     with staging.turn(target.parent):
-        if not target.is_dir():
+        if staged.is_file():
+            with open(staged, "rb+") as file:
+                os.fsync(file.fileno())
+        if not (staged.is_dir() and target.is_dir()):
             os.replace(staged, target)
             return
         # The folder may hold the user's own files, so only ours are replaced.

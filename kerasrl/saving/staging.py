@@ -15,6 +15,7 @@ if sys.platform != "win32":
 PREFIX, SUFFIX = ".kerasrl-", ".partial"
 # Where there are no locks, a writer is taken for dead after this long.
 STALE_SECONDS = 24 * 3600
+_TURN_SECONDS = 2
 _LOCK = ".lock"
 
 
@@ -54,7 +55,14 @@ def turn(parent: Path) -> Iterator[None]:
         with contextlib.suppress(PermissionError):
             descriptor = os.open(parent, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            _lock(descriptor, wait=True)
+            # Not for ever: the lock may be the user's own, as under `flock folder command`.
+            deadline = time.monotonic() + _TURN_SECONDS
+            while time.monotonic() < deadline:
+                try:
+                    _lock(descriptor, wait=False)
+                    break
+                except BlockingIOError:
+                    time.sleep(0.01)
         yield
 
 
