@@ -14,7 +14,8 @@ class Env(Protocol):
     def step(self, action: Any, /) -> Any: ...
 
 
-def is_instance(env: object) -> TypeGuard[Env]:
+def is_instance(env: object) -> TypeGuard[Any]:
+    """Whether `env` is an `Env`. It may have any other attribute too, hence the type."""
     return hasattr(env, "step") and hasattr(env, "reset") and not isinstance(env, type)
 
 
