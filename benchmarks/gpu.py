@@ -44,10 +44,12 @@ def ours(name: str) -> tuple[Callable[[], Any], int]:
         agent, shape = getattr(kerasrl, name)(rollout_steps=length * width, **options), (length, width)
     agent.compile()
     # Past `fit`, so that neither environments nor acting are timed.
-    segment = Segment(agent._interface, *shape, masked=False)
-    segment.frames[0][:] = RNG.integers(2 if name == "SAC" else 256, size=segment.frames[0].shape, dtype=np.uint8)
+    parts = agent._built_parts()
+    segment = Segment(parts.policy.spec, shape[0], np.arange(shape[1]), masked=False)
+    (frames,) = segment.frames.leaves
+    frames[:] = RNG.integers(2 if name == "SAC" else 256, size=frames.shape, dtype=np.uint8)
     segment.reward[:] = RNG.normal(size=shape)
-    return lambda: agent._learn(segment), sum(int(np.prod(weight.shape)) for weight in agent.trainable_weights)
+    return lambda: parts.memory.learn(segment), sum(int(np.prod(weight.shape)) for weight in agent.trainable_weights)
 
 
 def theirs(name: str) -> tuple[Callable[[], Any], int]:

@@ -1,12 +1,16 @@
 """Values that follow the agent's lifetime count of environment steps."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 from keras.optimizers.schedules import LearningRateSchedule, PolynomialDecay
 
 from kerasrl import _checks
+from kerasrl._types import Tensor
+
+# A number, or a schedule over the lifetime step count.
+Schedule: TypeAlias = float | LearningRateSchedule
 
 
 @keras.saving.register_keras_serializable("kerasrl")
@@ -23,15 +27,15 @@ class BySteps(LearningRateSchedule):
 
     def __init__(self, schedule: LearningRateSchedule) -> None:
         self.schedule = _checks.instance_of(LearningRateSchedule, "PolynomialDecay(...)")("schedule", schedule)
-        self._clock: Callable[[], Any] | None = None
+        self.clock: Callable[[], Tensor] | None = None
 
-    def __call__(self, step: Any) -> Any:
-        return self.schedule(step if self._clock is None else self._clock())
+    def __call__(self, step: Tensor) -> Tensor:
+        return self.schedule(step if self.clock is None else self.clock())
 
-    def _following(self, clock: Callable[[], Any]) -> "BySteps":
-        # A copy, so that one schedule can serve several agents.
+    def following(self, clock: Callable[[], Tensor]) -> "BySteps":
+        """A copy that reads the steps from `clock`, so that one schedule can serve several agents."""
         bound = BySteps(self.schedule)
-        bound._clock = clock
+        bound.clock = clock
         return bound
 
     def get_config(self) -> dict[str, Any]:
@@ -46,7 +50,7 @@ def or_schedule(check: _checks.Check) -> _checks.Check:
     return lambda name, value: value if isinstance(value, LearningRateSchedule) else check(name, value)
 
 
-def value_at(schedule: float | LearningRateSchedule, step: int) -> float:
+def value_at(schedule: Schedule, step: int) -> float:
     if isinstance(schedule, float):
         return schedule
     if type(schedule) is PolynomialDecay and not schedule.cycle:

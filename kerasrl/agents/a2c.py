@@ -4,9 +4,10 @@ from typing import Any
 
 import keras
 
-from kerasrl.agents.algorithm import Batch, Logs
+from kerasrl._types import Batch, Logs, Tensor
 from kerasrl.agents.on_policy import OnPolicyAgent
-from kerasrl.ops import weighted_mean
+from kerasrl.agents.settings import takes_every_setting
+from kerasrl.ops import Distribution, weighted_mean
 
 
 @keras.saving.register_keras_serializable("kerasrl")
@@ -25,20 +26,18 @@ class A2C(OnPolicyAgent):
         **kwargs: See `OnPolicyAgent`.
     """
 
+    @takes_every_setting
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"rollout_steps": 40, "gae_lambda": 1.0, **kwargs})
 
-    def train_step(self, data: Batch) -> Logs:
-        loss, logs = self.minimize(self.optimizer, self.policy_variables, lambda: self._losses_of(data), has_aux=True)
-        return {"loss": loss, **logs}
-
-    def _losses_of(self, data: Batch) -> tuple[Any, Logs]:
+    def compute_losses(self, data: Batch) -> tuple[Tensor, Logs]:
         policy, value = self.policy_and_value(data)
-        return self._policy_gradient_losses(data, policy, value, data["advantage"], data["return"])
+        return self.policy_gradient_losses(data, policy, value, data["advantage"], data["return"])
 
-    def _policy_gradient_losses(
-        self, data: Batch, policy: Any, value: Any, advantage: Any, target: Any
-    ) -> tuple[Any, Logs]:
+    def policy_gradient_losses(
+        self, data: Batch, policy: Distribution, value: Tensor, advantage: Tensor, target: Tensor
+    ) -> tuple[Tensor, Logs]:
+        """The loss and its logs, for these advantages and these targets of the value."""
         weight = data["weight"]
         logs = {
             "actor_loss": -weighted_mean(policy.log_prob(data["action"]) * advantage, weight),
@@ -48,5 +47,5 @@ class A2C(OnPolicyAgent):
         loss = logs["actor_loss"] + self.critic_weight * logs["critic_loss"] - self.entropy_weight * logs["entropy"]
         return loss, logs
 
-    def _default_optimizer(self) -> keras.Optimizer:
+    def make_policy_optimizer(self) -> keras.Optimizer:
         return keras.optimizers.Adam(7e-4, beta_1=0.0, beta_2=0.99, epsilon=1e-5, global_clipnorm=0.5)

@@ -1,27 +1,66 @@
-"""`Agent`: the Keras face of every algorithm."""
+"""`Agent`: the Keras front of every algorithm. It holds the layers and the settings, and its parts do the work."""
 
+import contextlib
+import copy
+import functools
+import inspect
 import os
-from collections.abc import Sequence
+import random
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import gymnasium
 import keras
 import numpy as np
 from keras import ops
 
-from kerasrl import _checks
-from kerasrl.agents import settings
-from kerasrl.agents.algorithm import Algorithm
+from kerasrl import _checks, backend
+from kerasrl._types import Batch, Logs, Nest, Tensor
+from kerasrl.acting.policy import Policy, PolicyHooks, Query
+from kerasrl.acting.queries import Queries
+from kerasrl.acting.streams import Streams
+from kerasrl.agents import assignments, settings
+from kerasrl.agents.assignments import Assignments
+from kerasrl.agents.settings import AgentType, Setting, takes_every_setting
+from kerasrl.backend import private
 from kerasrl.envs import spaces
+from kerasrl.envs.actions import Actions
+from kerasrl.envs.extras import Extras, check_extras
 from kerasrl.envs.interface import Interface
-from kerasrl.saving import checkpoint, sharing, state
+from kerasrl.fitting import evaluation
+from kerasrl.fitting.fit import Request, Trainee, fit
+from kerasrl.fitting.parts import Builder, Parts
+from kerasrl.learning import optimizers
+from kerasrl.learning.clock import Clock
+from kerasrl.learning.compiler import Compiler
+from kerasrl.learning.learner import Learner, LearnerHooks
+from kerasrl.learning.masking import Masking
+from kerasrl.learning.memory import Memory
+from kerasrl.learning.optimizers import Plan
+from kerasrl.learning.scaling import Scaling
+from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.memory.segment import Spec
+from kerasrl.networks.defaults import NetworkFactory, Shape
+from kerasrl.networks.given import GivenNetworks, Readings
+from kerasrl.networks.layers import all_layers
+from kerasrl.networks.normalizers import ObservationCoder, RewardScaler
+from kerasrl.networks.outputs import Range
+from kerasrl.networks.states import StateLayout
+from kerasrl.ops import Distribution
+from kerasrl.saving import sharing, state
+from kerasrl.saving.checkpoint import Checkpoints, SavingHooks, require_writable
 from kerasrl.saving.export import export
-from kerasrl.training import acting, evaluation, queries
-from kerasrl.training.fit import fit
-from kerasrl.training.optimizers import as_optimizer
-from kerasrl.training.streams import Streams
+
+# What Keras and its callbacks assign to any model, and is no setting of a run.
+_KERAS_NAMES = {*dir(keras.Model), "built", "compiled", "history", "name", "stop_evaluating", "stop_training"}
+_KERAS_NAMES -= {"train_step"}
+# The parts hold these hooks as they were when the agent was made.
+_BOUND_HOOKS = {"default_optimizers", "initial_state", "keeps_updating", "noise_correlation", "plan_minibatches"}
+_BOUND_HOOKS |= {"policy_step", "prepare_batch", "prepare_rollout", "sample_batch"}
 
 
-class Agent(Algorithm):
+class Agent(keras.Model, metaclass=AgentType):
     """A `keras.Model` that learns from an environment. Its memory is its dataset.
 
     To write an algorithm, subclass `OffPolicyAgent`, `OnPolicyAgent` or an existing agent.
@@ -39,23 +78,100 @@ class Agent(Algorithm):
         activation: Their activation.
         normalize_observations: Standardises Box observations, other than images, by running statistics.
         normalize_rewards: Scales rewards so that values are near 1. Logs stay in the environment's units.
+        scale_images: Whether networks get pixels in [0, 1]. "auto" scales them unless your network does.
+        extras: Entries of each step's `info` to store, and their spaces. They reach `train_step` in `data`.
         use_action_mask: "auto" uses masks if the environment gives them, True insists, False ignores them.
         seed: Covers default networks, environments, exploration and sampling. None follows
             `keras.utils.set_random_seed`.
         name: The model's name.
     """
 
+    default_hidden_units: tuple[int, ...] = (64, 64)
+    # What the two families set.
+    _DEFAULT_NUM_ENVS = 1
+    _ON_POLICY = False
+
+    actor: keras.Model
+    critic: keras.Model
+    network: keras.Model
+
+    observation_space = Setting(_checks.optional(spaces.as_gymnasium), fixed=True)
+    action_space = Setting(_checks.optional(spaces.as_gymnasium), fixed=True)
+    gamma = Setting(_checks.fraction)
+    rollout_steps = Setting(_checks.count)
+    hidden_units = Setting(_checks.optional(_checks.counts), fixed=True)
+    activation = Setting(settings.activation, fixed=True)
+    normalize_observations = Setting(_checks.flag, fixed=True)
+    normalize_rewards = Setting(_checks.flag, fixed=True)
+    scale_images = Setting(_checks.one_of("auto", False, True), fixed=True)
+    extras = Setting(_checks.optional(check_extras), fixed=True)
+    use_action_mask = Setting(_checks.one_of("auto", False, True))
+
+    @takes_every_setting
+    def __init__(
+        self,
+        *,
+        observation_space: gymnasium.Space | None = None,
+        action_space: gymnasium.Space | None = None,
+        gamma: float = 0.99,
+        rollout_steps: int = 1,
+        encoder: keras.Model | None = None,
+        hidden_units: Sequence[int] | None = None,
+        activation: object = "relu",
+        normalize_observations: bool = False,
+        normalize_rewards: bool = False,
+        scale_images: bool | str = "auto",
+        extras: Mapping[str, gymnasium.Space] | None = None,
+        use_action_mask: bool | str = "auto",
+        seed: int | None = None,
+        name: str | None = None,
+        **unknown: object,
+    ) -> None:
+        if unknown:
+            hint = " Give it to the optimizer in `compile`." if {"learning_rate", "lr"} & unknown.keys() else ""
+            raise TypeError(
+                f"{type(self).__name__} has no argument {', '.join(unknown)}.{hint} "
+                f"Its arguments are: {', '.join(_argument_names(type(self)))}."
+            )
+        super().__init__(name=name, dtype="float32", autocast=False)
+        # `keras.utils.set_random_seed` seeds this.
+        seed = random.randrange(2**31) if seed is None else _checks.integer(0)("seed", seed)
+        self._make_first_parts(seed)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.gamma, self.rollout_steps = gamma, rollout_steps
+        self.hidden_units, self.activation = hidden_units, activation
+        self.normalize_observations, self.normalize_rewards = normalize_observations, normalize_rewards
+        self.scale_images, self.extras, self.use_action_mask = scale_images, extras, use_action_mask
+        self.seed_generator = keras.random.SeedGenerator(self._clock.keras_seed)
+        self.accept_network("encoder", encoder)
+
+    @property
+    def seed(self) -> int:
+        return self._clock.seed
+
+    @property
+    def steps(self) -> Tensor:
+        """Lifetime environment steps: an int, or inside compiled code a scalar."""
+        return (self._clock.moment or self._clock).steps
+
+    @property
+    def updates(self) -> Tensor:
+        """Lifetime calls of `train_step` before this one: an int, or inside compiled code a scalar."""
+        return (self._clock.moment or self._clock).updates
+
+    # What a user calls.
+
     def compile(
         self,
-        optimizer: Any = None,
+        optimizer: object = None,
         *,
-        actor_optimizer: Any = None,
-        critic_optimizer: Any = None,
-        loss: Any = None,
-        metrics: Sequence[Any] | None = None,
+        actor_optimizer: object = None,
+        critic_optimizer: object = None,
+        loss: object = None,
+        metrics: Sequence[object] | None = None,
         jit_compile: bool | str = "auto",
         run_eagerly: bool = False,
-        **other_optimizers: Any,
+        **other_optimizers: object,
     ) -> None:
         """Prepares for training. With no arguments, the agent takes its tuned optimizers.
 
@@ -67,29 +183,22 @@ class Agent(Algorithm):
             metrics: Likewise, for the logs.
             jit_compile: Whether to use XLA. "auto" does, except for the gradients of convolutions on a CPU.
             run_eagerly: Compiles nothing, so that a breakpoint in `train_step` works.
-            **other_optimizers: Any other name from `default_optimizers`, such as SAC's `entropy_optimizer`.
+            **other_optimizers: object other name from `default_optimizers`, such as SAC's `entropy_optimizer`.
         """
         if unknown := [name for name in other_optimizers if not name.endswith("_optimizer")]:
             raise TypeError(f"An agent's `compile` has no argument {', '.join(unknown)}.")
         named = {"optimizer": optimizer, "actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-        jit_compile = _checks.one_of("auto", False, True)("jit_compile", jit_compile)
-        run_eagerly = _checks.flag("run_eagerly", run_eagerly)
-        listed = [] if metrics is None else keras.tree.flatten(metrics)
-        runtime = self._runtime
-        with runtime.devices.scope():
-            given = {name: as_optimizer(name, o) for name, o in (named | other_optimizers).items() if o is not None}
-            made = list(map(_as_metric, listed))
-        runtime.loss, runtime.metrics = None if loss is None else keras.losses.get(loss), made
-        runtime.given_optimizers, runtime.jit_compile, self.run_eagerly = given, jit_compile, run_eagerly
-        runtime.compile_options = {"loss": loss, "metrics": listed, "jit_compile": jit_compile}
-        runtime.functions.clear()
-        if self.built:
-            self._build_optimizers()
-        self.compiled, self.stop_training = True, False
+        with self._compiler.lock:
+            self.jit_compile, self.run_eagerly = jit_compile, run_eagerly
+            self._learner.configure(named | other_optimizers, loss, metrics)
+            object.__setattr__(self, "loss", self._learner.loss)
+            if self.built:
+                self._learner.build_optimizers()
+            self.compiled, self.stop_training = True, False
 
     def fit(
         self,
-        env: Any,
+        env: object,
         steps: int | None = None,
         *,
         epochs: int | None = None,
@@ -97,11 +206,11 @@ class Agent(Algorithm):
         num_envs: int | None = None,
         workers: int = 0,
         max_episode_steps: int | None = None,
-        validation_env: Any = None,
+        validation_env: object = None,
         validation_episodes: int = 10,
         validation_freq: int | Sequence[int] = 1,
         info_keys: Sequence[str] = (),
-        callbacks: Any = None,
+        callbacks: object = None,
         initial_epoch: int = 0,
         verbose: int | str = "auto",
     ) -> keras.callbacks.History:
@@ -125,9 +234,12 @@ class Agent(Algorithm):
             verbose: 0 is silent, 1 is a bar, and 2 is a line for each epoch. "auto" is 1 in a terminal
                 or a notebook, and otherwise 2.
         """
-        return fit(
-            self,
-            env,
+        if not self.compiled:
+            raise ValueError(
+                "Call `agent.compile()` before `fit`. With no arguments it takes the agent's tuned optimizer."
+            )
+        request = Request(
+            env=env,
             steps=steps,
             epochs=epochs,
             steps_per_epoch=steps_per_epoch,
@@ -142,10 +254,20 @@ class Agent(Algorithm):
             initial_epoch=initial_epoch,
             verbose=verbose,
         )
+        trainee = Trainee(
+            self._builder(),
+            self._parts,
+            self._checkpoints,
+            self.status_logs,
+            self._DEFAULT_NUM_ENVS,
+            self._actor_timeout(),
+        )
+        with self._learner.one_fit():
+            return fit(self, trainee, request)
 
     def evaluate(
         self,
-        env: Any,
+        env: object,
         episodes: int = 10,
         *,
         deterministic: bool = True,
@@ -153,7 +275,7 @@ class Agent(Algorithm):
         info_keys: Sequence[str] = (),
         return_episodes: bool = False,
         seed: int | None = None,
-        callbacks: Any = None,
+        callbacks: object = None,
         verbose: int | str = "auto",
     ) -> dict[str, Any]:
         """Plays whole episodes without learning. Episode `i` has the seed `seed + i`.
@@ -164,222 +286,628 @@ class Agent(Algorithm):
             `episode_lengths`.
         """
         return evaluation.evaluate(
-            self, env, episodes, deterministic, max_episode_steps, info_keys, return_episodes, seed, callbacks, verbose
+            self,
+            self._builder(),
+            env,
+            episodes=episodes,
+            deterministic=deterministic,
+            max_episode_steps=max_episode_steps,
+            info_keys=info_keys,
+            return_episodes=return_episodes,
+            seed=seed,
+            callbacks=callbacks,
+            verbose=verbose,
         )
 
-    def act(self, observation: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
+    def act(self, observation: Nest, *, deterministic: bool = True, action_mask: object = None) -> Nest:
         """One action for one observation. `deterministic=False` explores as training now would."""
-        self._require_built()
-        return queries.act(self, observation, action_mask, deterministic)
+        with self._compiler.lock:
+            self._built_parts()
+            return self._queries.act(observation, action_mask, deterministic)
 
     def observe(
         self,
-        observation: Any,
-        action: Any,
+        observation: Nest,
+        action: Nest,
         reward: float,
-        next_observation: Any,
+        next_observation: Nest,
         terminated: bool,
         truncated: bool = False,
-        stream: Any = 0,
+        stream: Hashable = 0,
         *,
-        action_mask: Any = None,
-        next_action_mask: Any = None,
+        action_mask: object = None,
+        next_action_mask: object = None,
+        extras: Mapping[str, object] | None = None,
     ) -> None:
         """Takes one step from a loop of your own. It counts as a step of `fit` does. Then call `update`.
 
         Args:
             stream: Any key that tells concurrent episodes apart.
+            extras: A value for each of the agent's `extras`. The step's whole `info` will do.
         """
-        columns = {"observation": observation, "action": action, "reward": reward}
+        parts = self._own_loop_parts()
+        if extras and not self.extras:
+            raise ValueError("This agent stores no `extras`. Declare them in its constructor, with their spaces.")
+        columns = {**(extras or {}), "observation": observation, "action": action, "reward": reward}
         columns |= {"next_observation": next_observation, "terminated": terminated, "truncated": truncated}
-        self._streams().observe(columns | {"action_mask": action_mask, "next_action_mask": next_action_mask}, stream)
+        columns |= {"action_mask": action_mask, "next_action_mask": next_action_mask}
+        with self._compiler.lock:
+            step = self._streams.step(columns, stream)
+            parts.adopt_masks(step.rows.frame.masked)
+            parts.memory.observe(step)
 
     def update(self) -> dict[str, float]:
         """Runs the updates that observed steps have made due. Returns their mean logs, or `{}` if none was."""
         if not self.compiled:
             raise ValueError("Call `agent.compile()` before `update`.")
-        return self._streams().update()
+        parts = self._own_loop_parts()
+        with self._compiler.lock:
+            if not parts.memory.has_updates_due():
+                return {}
+            with self._learner.training():
+                report = parts.memory.update()
+            assert report is not None
+            if report.diverged:
+                raise FloatingPointError(parts.scaling.explain_divergence(self.steps))
+            if report.metrics:
+                self.reset_metrics()
+            return report.means()
 
     def reset_state(self) -> None:
         """Tells `act` that a new episode starts, which clears recurrent state and correlated noise."""
-        self._runtime.explorer = None
+        with self._compiler.lock:
+            if self._parts is not None:
+                self._queries.reset()
 
     def predict(
         self,
-        observations: Any,
+        observations: Nest,
         batch_size: int | None = None,
-        verbose: Any = 0,
+        verbose: object = 0,
         *,
-        action_mask: Any = None,
-        state: Any = None,
-    ) -> Any:
+        action_mask: object = None,
+        state: object = None,
+    ) -> Nest:
         """Deterministic actions for a batch. A recurrent agent returns `(actions, next_state)`."""
-        self._require_built()
-        return queries.predict(self, observations, action_mask, state, _checks.count("batch_size", batch_size or 1024))
+        batch_size = _checks.count("batch_size", batch_size or 1024)
+        with self._compiler.lock:
+            self._built_parts()
+            choice = self._queries.predict(observations, action_mask, state, batch_size)
+        return choice.action if choice.state is None else (choice.action, choice.state)
 
-    def call(self, observations: Any, action_mask: Any = None, state: Any = None) -> Any:
+    def call(self, observations: Nest, action_mask: Tensor | None = None, state: Tensor | None = None) -> Nest:
         """`predict` on tensors."""
-        layout = self._interface.observations
-        leaves = [ops.cast(value, leaf.dtype.name) for leaf, value in zip(layout.leaves, layout.flatten(observations))]
-        if action_mask is None and self._state.masked and not self._mask_in_observation():
-            raise ValueError("This agent was trained with action masks. Pass `action_mask=`.")
-        if state is None and self._state_size:
-            state = ops.zeros((ops.shape(leaves[0])[0], self._state_size))
-        action, next_state = self._serve(leaves, action_mask, state, None)
+        with self._compiler.lock:
+            action, next_state = self._queries.serve(observations, action_mask, state, None)
         return action if next_state is None else (action, next_state)
 
-    def value(self, observation: Any, *, action_mask: Any = None) -> float:
+    def value(self, observation: Nest, *, action_mask: object = None) -> float:
         """The expected discounted return from one observation, in the environment's reward units."""
-        self._require_built()
-        return float(queries.ask(self, "value", observation, action_mask))
+        return float(self._ask(self._built_parts().policy.value, observation, action_mask))
 
-    def action_values(self, observation: Any, *, action_mask: Any = None) -> np.ndarray:
+    def action_values(self, observation: Nest, *, action_mask: object = None) -> np.ndarray:
         """The value of each action, in the environment's reward units. Illegal actions have `-inf`."""
-        self._require_built()
-        return queries.ask(self, "action_values", observation, action_mask)
+        return self._ask(self._built_parts().policy.action_values, observation, action_mask)
 
-    def action_probabilities(self, observation: Any, *, action_mask: Any = None) -> np.ndarray:
+    def action_probabilities(self, observation: Nest, *, action_mask: object = None) -> np.ndarray:
         """The probability of each discrete action while the agent explores."""
-        self._require_built()
-        if not self._interface.actions.discrete:
+        policy = self._built_parts().policy
+        if not self.action_layout.discrete:
             raise ValueError(f"Only discrete actions have probabilities. Received: {self.action_space}. Use `act`.")
-        return queries.ask(self, "probabilities", observation, action_mask)
+        return self._ask(policy.probabilities, observation, action_mask)
 
-    def summary(self, *args: Any, **kwargs: Any) -> None:
-        self._require_built()
+    def summary(self, *args: object, **kwargs: object) -> None:
+        self._built_parts()
         super().summary(*args, **kwargs)
 
-    def save(self, filepath: Any, overwrite: bool = True) -> None:
+    def get_weights(self) -> list[np.ndarray]:
+        with self._compiler.lock:
+            return super().get_weights()
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        with self._compiler.lock:
+            super().set_weights(weights)
+            self._learner.targets.set_state({})
+
+    def save(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
         """Writes a `.keras` file with all that training needs. A path with no suffix is exported instead."""
-        path = self._runtime.locate(filepath)
+        path = self._checkpoints.locate(filepath)
         if path.endswith(".keras"):
-            self._require_built()
-            checkpoint.save(self, path, overwrite)
+            self._write(path, overwrite)
         elif os.path.splitext(path)[1]:
             raise ValueError(
                 f"Expected a path that ends in .keras. Received: {path}. Use `save_weights` for a .weights.h5 "
                 "file, and `export` for serving."
             )
         else:
-            checkpoint.require_writable(self, path, overwrite)
+            require_writable(self, path, overwrite)
             self.export(path)
-            self._runtime.warn_once(f"Only the policy was written to {path}. To train on later, save {path}.keras.")
+            warnings.warn(f"Only the policy was written to {path}. To train on later, save {path}.keras.", stacklevel=2)
 
-    def save_weights(self, filepath: Any, overwrite: bool = True) -> None:
+    def save_weights(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
         """Writes a `.weights.h5` file, which holds what `save` does but for the agent's config."""
-        path = self._runtime.locate(filepath)
+        path = self._checkpoints.locate(filepath)
         if not path.endswith(".weights.h5"):
             raise ValueError(f"Expected a path that ends in .weights.h5. Received: {path}.")
-        self._require_built()
-        checkpoint.save(self, path, overwrite)
+        self._write(path, overwrite)
 
-    def load_weights(self, filepath: Any, training_state: bool = True) -> None:
+    def load_weights(self, filepath: str | os.PathLike[str], training_state: bool = True) -> None:
         """Reads a `.weights.h5` or `.keras` file. It builds and compiles an agent that is not yet.
 
         Args:
             filepath: A path or a URL.
             training_state: False reads the weights alone, and leaves optimizers, counters and replay.
         """
-        checkpoint.load_weights(self, str(filepath), _checks.flag("training_state", training_state))
+        with self._compiler.lock, self._unbuilt_on_failure():
+            self._checkpoints.load_weights(self, str(filepath), _checks.flag("training_state", training_state))
 
-    def export(self, filepath: Any, format: str = "tf_saved_model") -> None:
+    def export(self, filepath: str | os.PathLike[str], format: str = "tf_saved_model") -> None:
         """Writes the policy alone: raw observations in, actions for the environment out.
 
         Args:
             filepath: A path or a URL.
             format: "tf_saved_model", "litert" or "onnx". Each needs only its own runtime.
         """
-        self._require_built()
-        export(self, str(filepath), format, self._serve)
+        parts = self._built_parts()
+        takes_mask = bool(parts.masking.used) and not parts.masking.in_observation
+        with self._compiler.lock:
+            export(self, str(filepath), format, parts.policy.spec, takes_mask, self._queries.serve)
 
-    def _streams(self) -> Streams:
-        self._require_built()
-        if self._UNROLLS:
+    # What an algorithm overrides.
+
+    def check_actions(self, actions: Actions) -> None:
+        """Refuses an action space that the algorithm cannot handle, before anything is built."""
+
+    def build_networks(self) -> None:
+        """Makes networks and variables. The spaces are known by now."""
+        raise NotImplementedError(f"{type(self).__name__} must override `build_networks`.")
+
+    def default_optimizers(self) -> Plan:
+        """Maps each optimizer's name to its tuned default and the variables that it trains.
+
+        A name is `optimizer` or ends in `_optimizer`. It becomes an attribute, and an argument of `compile`.
+        """
+        return {"optimizer": (keras.optimizers.Adam(1e-3), self.trainable_variables)}
+
+    def train_step(self, data: Batch) -> Logs:
+        """Does one update from a dict of tensors, and returns its logs."""
+        raise NotImplementedError(f"{type(self).__name__} must override `train_step`.")
+
+    def policy(self, observation: Nest, action_mask: Tensor | None = None) -> Distribution:
+        """The distribution over actions for a batch of coded observations. Box actions span [-1, 1]."""
+        raise NotImplementedError(f"{type(self).__name__} must override `policy`.")
+
+    def state_value(self, observation: Nest, action_mask: Tensor | None = None) -> Tensor:
+        """The value of each of a batch of coded observations, in the units of `data["reward"]`."""
+        raise NotImplementedError(f"{type(self).__name__} must override `state_value`.")
+
+    def initial_state(self, batch_size: int) -> Nest:
+        """A recurrent policy's state at the start of an episode: a tensor or a nest of them. None has no state."""
+        return None
+
+    def policy_step(self, observation: Nest, state: Nest, action_mask: Tensor | None) -> tuple[Distribution, Nest]:
+        """The distribution over actions, and the next state."""
+        return self.policy(observation, **without_none(action_mask=action_mask)), state
+
+    def keeps_updating(self, logs: Logs) -> Tensor:
+        """From an update's logs, whether the rest of its cycle's updates should run."""
+        return True
+
+    def noise_correlation(self) -> float:
+        """How much of one step's exploration noise carries into the next."""
+        return 0.0
+
+    def status_logs(self) -> dict[str, float]:
+        """Logs that are read when an epoch ends, and not averaged over its updates."""
+        return {}
+
+    # What an algorithm calls.
+
+    @property
+    def action_layout(self) -> Actions:
+        """How the agent holds actions."""
+        return self._interface.actions
+
+    def minimize(
+        self,
+        optimizer: keras.Optimizer,
+        variables: Sequence[keras.Variable],
+        loss_fn: Callable[[], Nest],
+        *,
+        has_aux: bool = False,
+        when: Tensor | None = None,
+    ) -> Nest:
+        """Takes one optimizer step on `loss_fn()`, plus the variables' regularisers, and returns the loss.
+
+        Args:
+            has_aux: `loss_fn` returns `(loss, aux)`, and so does this. JAX allows no other way out of it.
+            when: A scalar condition. Where it is false, nothing changes and all results are 0.
+        """
+        return optimizers.minimize(optimizer, variables, loss_fn, has_aux, when, self._learner.variables())
+
+    def make_network(
+        self,
+        width: int | Sequence[int],
+        *,
+        activation: str | None = None,
+        takes_action: bool = False,
+        share_encoder: bool = True,
+        name: str | None = None,
+    ) -> keras.Model:
+        """A default network with `width` outputs, which follows `encoder`, `hidden_units` and `seed`.
+
+        Call it in `build_networks`.
+
+        Args:
+            width: A list gives a head for each, on the same hidden layers.
+            takes_action: Makes it map `[observation, action]` for a Box.
+            share_encoder: False gives it an encoder of its own.
+        """
+        widths = list(width) if isinstance(width, Sequence) else [width]
+        action_width = self.action_layout.width if takes_action else 0
+        return self._factory.model(name, widths, activation, action_width=action_width, share_encoder=share_encoder)
+
+    def accept_network(self, name: str, network: keras.Model | None, *, takes_action: bool = False) -> None:
+        """In a constructor, makes a user's model, or None, the attribute `name`, and has its inputs read."""
+        self._given.add(name, network, takes_action)
+        super().__setattr__(name, network)
+
+    def probe_network(self, name: str) -> Nest:
+        """In `build_networks`, calls the user's model of this name on a batch of two, and returns its outputs."""
+        return self._given.probe(name, getattr(self, name))
+
+    def output_range(self, name: str, output: int = 0) -> Range:
+        """The values that an output of the user's model of this name can take. Files hold what was read."""
+        return self._given.output_range(name, getattr(self, name), output)
+
+    def call_network(
+        self, network: keras.Model, observation: Nest, action: Tensor | None = None, *, training: bool = False
+    ) -> Nest:
+        """Calls a network, a target or a twin with its inputs in the order and shape that it declares."""
+        return self._given.call(network, observation, action, training)
+
+    def encode(self, observations: Nest) -> Nest:
+        """What the networks take, from raw observations with any leading axes."""
+        interface = self._interface
+        pairs = zip(interface.leaves, interface.observations.flatten(observations))
+        return self._coder.encode([ops.cast(ops.convert_to_tensor(value), leaf.dtype.name) for leaf, value in pairs])
+
+    def value_loss(
+        self, targets: Tensor, predictions: Tensor, weight: Tensor, default: Callable[[Tensor], Tensor] = ops.square
+    ) -> Tensor:
+        """The mean of `compile`'s loss, or else of `default(errors)`. It updates `compile`'s metrics too."""
+        return self._learner.value_loss(targets, predictions, weight, default)
+
+    # What the two families override.
+
+    def _make_memory(self, policy: Policy, states: StateLayout, scaling: Scaling, masking: Masking) -> Memory:
+        raise TypeError(f"{type(self).__name__} must subclass `OffPolicyAgent` or `OnPolicyAgent`.")
+
+    def _replay(self) -> ReplayBuffer | None:
+        return None
+
+    def _actor_timeout(self) -> Callable[[], float] | None:
+        return None
+
+    # Making the parts.
+
+    def _make_first_parts(self, seed: int) -> None:
+        """Those that need no spaces."""
+        self._compiler = Compiler(functools.partial(all_layers, self))
+        self._clock = Clock(seed, functools.partial(settings.schedules, type(self), vars(self)))
+        self._assignments = Assignments(vars(self), functools.partial(setattr, self))
+        self._given = GivenNetworks()
+        hooks = LearnerHooks(
+            # Looked up in each trace, since a user may assign another to the instance.
+            train_step=lambda data: self.train_step(data),
+            keeps_updating=self.keeps_updating,
+            default_optimizers=self.default_optimizers,
+            variables=lambda: self.variables,
+            metrics=lambda: self.metrics,
+        )
+        self._learner = Learner(hooks, self._clock, self._compiler)
+        saving = SavingHooks(
+            self._saved_parts, self._learner.current_optimizers, self._learner.variables, self._build_for_file
+        )
+        self._checkpoints = Checkpoints(saving)
+        self._parts: Parts | None = None
+
+    def _finish_construction(
+        self, args: tuple[object, ...], kwargs: dict[str, object], assigned: Mapping[str, object] | None = None
+    ) -> None:
+        names = list(inspect.signature(type(self).__init__).parameters)[1:]
+        self._assignments.arguments, self._assignments.recording = dict(zip(names, args)) | kwargs, True
+        for name, value in (assigned or {}).items():
+            setattr(self, name, value)
+        if self.observation_space is not None and self.action_space is not None:
+            self._build_for(Interface(self.observation_space, self.action_space), "the constructor")
+
+    def _builder(self) -> Builder:
+        return Builder(lambda: (self.observation_space, self.action_space), self._build_for)
+
+    def _build_for(self, theirs: Interface, source: str) -> Parts:
+        """Builds the agent for these spaces, or checks that it was built for them."""
+        backend.require_usual_settings()
+        with self._compiler.lock:
+            if self._parts is not None:
+                self._interface.require_match(theirs, source)
+                return self._parts
+            ours = Interface(
+                theirs.observations.space if self.observation_space is None else self.observation_space,
+                theirs.actions.space if self.action_space is None else self.action_space,
+            )
+            ours.require_match(theirs, source)
+            self.check_actions(ours.actions)
+            if self.use_action_mask is True and not ours.actions.discrete:
+                raise ValueError(f"`use_action_mask` applies to discrete actions. Received: {ours.actions.space}.")
+            with self._unbuilt_on_failure():
+                self._assignments.recording = False
+                self._build_layers(ours)
+                parts = self._make_last_parts()
+                if self.compiled:
+                    self._learner.build_optimizers()
+                self._assignments.recording = True
+            return parts
+
+    def _build_for_file(self, interface: Interface, source: str, readings: Readings) -> None:
+        if self._parts is None:
+            self._given.saved = readings
+        self._build_for(interface, source)
+        if self._given.adopt(readings, can_recode=not self._factory.has_coded_inputs):
+            self._compiler.forget()
+
+    def _build_layers(self, interface: Interface) -> None:
+        """Keras names a file's groups by the order of these, so that order is part of the format."""
+        self._interface, self._extras = interface, Extras(self.extras or {})
+        self.observation_space, self.action_space = interface.observations.space, interface.actions.space
+        with self._compiler.devices.scope():
+            codings = self._given.wire(interface, self.scale_images)
+            self._coder = ObservationCoder(interface.observations, codings, self.normalize_observations)
+            self._reward_scaler = RewardScaler() if self.normalize_rewards else None
+            with self._given.building(self._coder):
+                self.build(None)
+
+    def _make_last_parts(self) -> Parts:
+        states = StateLayout(self.initial_state(1))
+        spec = Spec(self._interface, self._extras, states.size)
+        scaling, masking = (
+            Scaling(self._coder, self._reward_scaler),
+            Masking(spec.interface, lambda: self.use_action_mask),
+        )
+        hooks = PolicyHooks(
+            step=self.policy_step,
+            value=self._value_of_state,
+            initial_state=self.initial_state,
+            noise_correlation=self.noise_correlation,
+            is_warming_up=lambda: memory.is_warming_up(),
+            variables=lambda: self.variables,
+        )
+        clips = not (self._ON_POLICY or spec.interface.actions.discrete)
+        policy = Policy(hooks, spec, states, scaling, self._clock, self._compiler, clips)
+        memory: Memory = self._make_memory(policy, states, scaling, masking)
+        self._queries = Queries(policy, masking, self._clock.user_rng)
+        self._streams = Streams(policy, masking, self._queries if self._ON_POLICY else None)
+        self._parts = Parts(self._clock, policy, self._learner, memory, scaling, masking)
+        return self._parts
+
+    @contextlib.contextmanager
+    def _unbuilt_on_failure(self) -> Iterator[None]:
+        """If the block builds the agent and then fails, the agent is as it was before."""
+        if self._parts is not None:
+            yield
+            return
+        undo, targets, learner = private.undo_changes(self), copy.copy(self._learner.targets), self._learner
+        try:
+            yield
+        except BaseException:
+            undo()
+            learner.targets, learner.optimizers = targets, None
+            self._given.saved, self._assignments.recording = None, True
+            self._compiler.forget()
+            if (replay := self._replay()) is not None:
+                replay.store = None
+            raise
+
+    def _built_parts(self) -> Parts:
+        if self._parts is None:
+            raise ValueError(
+                "The agent does not know its spaces yet. Call `fit` first, or pass `observation_space` and "
+                "`action_space` to the constructor."
+            )
+        return self._parts
+
+    def _own_loop_parts(self) -> Parts:
+        if self._actor_timeout() is not None:
             raise ValueError("IMPALA collects its own steps. In a loop of your own, use A2C or PPO.")
-        self._runtime.streams = self._runtime.streams or Streams(self)
-        return self._runtime.streams
+        return self._built_parts()
 
-    def _serve(self, leaves: list[Any], mask: Any, state: Any, noise: Any) -> tuple[Any, Any]:
-        """Actions for the environment, and the next state or None, from raw tensors."""
-        actions = self._interface.actions
-        if mask is None and self._mask_in_observation():
-            mask = leaves[self._interface.mask_leaf or 0]
-        frame = leaves if mask is None else [*leaves, ops.reshape(ops.cast(mask, "bool"), (-1, actions.width))]
-        action, *next_state = acting.answer(self, "mode" if noise is None else "sample", frame, noise, state)
-        return actions.decode(action, ops), next_state[0] if next_state else None
+    def _saved_parts(self) -> state.Contents | None:
+        if (parts := self._parts) is None:
+            return None
+        training: list[state.Stateful] = [self._clock, parts.memory, self._assignments]
+        weights: list[state.Stateful] = [parts.masking, self._learner.targets]
+        return state.Contents(self._interface, self._given.readings(), self._replay(), training, weights)
 
-    # What Keras calls.
+    def _value_of_state(self, observation: Nest, state: Nest, mask: Tensor | None) -> Tensor:
+        """`state_value`, which gets a recurrent state if it has a parameter for one."""
+        parameters = inspect.signature(self.state_value).parameters
+        takes_state = "state" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        return self.state_value(observation, **without_none(action_mask=mask, state=state if takes_state else None))
+
+    def _ask(self, query: Query, observation: Nest, mask: object) -> np.ndarray:
+        with self._compiler.lock:
+            return self._queries.ask(query, observation, mask)
+
+    def _write(self, path: str, overwrite: bool) -> None:
+        with self._compiler.lock:
+            self._built_parts()
+            self._checkpoints.save(self, path, overwrite)
+
+    # Attributes. An assignment takes effect, or is refused.
+
+    def __getattribute__(self, name: str) -> Any:
+        own = object.__getattribute__(self, "__dict__")
+        if "_clock" in own and own["_clock"].moment is not None:
+            own["_compiler"].constants.add(name)
+        return object.__getattribute__(self, name)
 
     def __getattr__(self, name: str) -> Any:
         # Optimizers are not plain attributes, so that Keras's saving leaves them to ours, which checks them.
-        if name.endswith("optimizer") and "_runtime" in self.__dict__:
-            built = self._runtime.optimizers
-            if name == "optimizer" and (built is None or len(built.named) > 1 or name not in built.named):
-                return built or self._runtime.given_optimizers.get(name)
-            if built is not None and name in built.named:
-                return built.named[name]
+        if name.endswith("optimizer") and "_learner" in vars(self):
+            found = self._learner.find_optimizer(name)
+            if found is not None or name == "optimizer":
+                return found
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
 
+    def __setattr__(self, name: str, value: object) -> None:
+        own = vars(self)
+        if name.startswith("_") or "_assignments" not in own or not self._assignments.recording:
+            super().__setattr__(name, value)
+        elif name.endswith("optimizer") and (name == "optimizer" or self._learner.find_optimizer(name) is not None):
+            self._learner.replace_optimizer(name, value, self.compiled)
+        elif name in self._given.models or isinstance(own.get(name), keras.Layer):
+            self._replace_network(name, value)
+        elif name in _KERAS_NAMES or isinstance(getattr(type(self), name, None), Setting):
+            super().__setattr__(name, value)
+        else:
+            self._assign_attribute(name, value)
+
+    def _replace_network(self, name: str, network: keras.Model | None) -> None:
+        if self.built and network is not getattr(self, name):
+            raise ValueError(
+                f"`{name}` cannot be replaced once the agent is built. Copy the weights, as in "
+                f"`agent.{name}.set_weights(model.get_weights())`, or make a new agent."
+            )
+        if name in self._given.models:
+            self.accept_network(name, network)
+            self._assignments.note(name, shapes_networks=True)
+        else:
+            super().__setattr__(name, network)
+
+    def _assign_attribute(self, name: str, value: object) -> None:
+        """One that a subclass or a callback made up. Compiled code may hold its old value as a constant."""
+        exists = name in vars(self) or hasattr(type(self), name)
+        if name in ("loss", "learning_rate", "lr") and (name == "loss" or not exists):
+            way = "Pass `loss=` to `compile`" if name == "loss" else "Assign `agent.optimizer.learning_rate`"
+            raise AttributeError(f"Assigning `{name}` to an agent would change nothing. {way}.")
+        if name in _BOUND_HOOKS and callable(value):
+            raise AttributeError(f"Assigning `{name}` to an agent would change nothing. Override it in a subclass.")
+        before = vars(self).get(name)
+        super().__setattr__(name, value)
+        if self._clock.moment is not None:
+            return
+        is_plain = isinstance(value, assignments.SAVED_TYPES)
+        if exists and is_plain:
+            self._assignments.note(name, shapes_networks=not self.built)
+        if name in self._compiler.constants and not (is_plain and type(before) is type(value) and before == value):
+            self._compiler.forget()
+
     @property
-    def metrics(self) -> list[Any]:
-        return self._runtime.metrics + super().metrics
+    def jit_compile(self) -> bool | str:
+        return bool(self._compiler.jit())
+
+    @jit_compile.setter
+    def jit_compile(self, value: bool | str) -> None:
+        self._compiler.jit_compile = _checks.one_of("auto", False, True)("jit_compile", value)
+        self._compiler.forget()
+
+    @property
+    def run_eagerly(self) -> bool:
+        return self._compiler.run_eagerly
+
+    @run_eagerly.setter
+    def run_eagerly(self, value: bool) -> None:
+        self._compiler.run_eagerly = _checks.flag("run_eagerly", value)
+        self._compiler.forget()
+
+    # What Keras calls.
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        return self._learner.metrics + super().metrics
+
+    def build(self, input_shape: object) -> None:
+        if "_interface" not in vars(self):
+            self._built_parts()
+        encoder = self._given.models["encoder"]
+        if encoder is not None:
+            self.probe_network("encoder")
+        shape = Shape(self.hidden_units, self.default_hidden_units, self.activation, orthogonal=self._ON_POLICY)
+        self._factory = NetworkFactory(self._coder, encoder, self._given.arguments, shape, self._clock.network_rng())
+        self.build_networks()
+        self.encoder = self._factory.encoder
 
     def get_config(self) -> dict[str, Any]:
-        runtime = self._runtime
-        config = dict(runtime.arguments)
-        # What a subclass's own constructor passes up is its business, and must not be passed twice.
-        if type(self).__init__.__module__.startswith("kerasrl.agents"):
-            config = {name: self.__dict__[name] for name in settings.setting_names(type(self))}
-            config |= {**runtime.given_networks, "seed": self.seed, "name": self.name}
-        shared = sharing.find_shared_layers(config)
-        config = {name: settings.serialize(name, value) for name, value in config.items()}
-        return {**config, "shared_layers": shared, "format_version": state.FORMAT_VERSION}
+        own, record = vars(self), self._assignments
+        if getattr(type(self).__init__, "takes_every_setting", False):
+            arguments = {name: own[name] for name in settings.settings_of(type(self))}
+            arguments |= {**self._given.models, "seed": self.seed, "name": self.name}
+        else:
+            # What a subclass's own constructor passes up is its business, and must not be passed twice.
+            arguments = record.arguments
+        assigned = record.assigned() | {name: own[name] for name in record.before_build if name in own}
+        assigned = {name: value for name, value in assigned.items() if arguments.get(name, ...) is not value}
+        return {
+            **sharing.unlink_graph_layers({name: assignments.serialize(name, v) for name, v in arguments.items()}),
+            "assigned": {name: assignments.serialize(name, value) for name, value in assigned.items()},
+            "shared_layers": sharing.find_shared_layers(arguments),
+            "readings": self._given.readings() if self.built else None,
+            "format_version": state.FORMAT_VERSION,
+        }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+    def from_config(cls, config: dict[str, Any], custom_objects: Mapping[str, object] | None = None) -> Self:
         config = dict(config)
-        state.require_known_version(config.pop("format_version", state.FORMAT_VERSION))
-        shared = config.pop("shared_layers", [])
-        arguments = {name: settings.deserialize(name, value, custom_objects) for name, value in config.items()}
-        return cls(**sharing.share_layers(arguments, shared))
+        version = config.pop("format_version", state.FORMAT_VERSION)
+        state.require_known_version(version)
+        readings, shared = config.pop("readings", {} if version == 1 else None), config.pop("shared_layers", [])
+        assigned, arguments = (
+            {name: assignments.deserialize(name, value, custom_objects) for name, value in values.items()}
+            for values in (config.pop("assigned", {}), config)
+        )
+        arguments = sharing.share_layers(arguments, shared)
+        # Not `cls(...)`, which would build the agent before it has the readings.
+        agent: Self = type.__call__(cls, **arguments)
+        agent._given.saved = readings
+        agent._finish_construction((), arguments, assigned)
+        return agent
 
     def get_build_config(self) -> dict[str, Any] | None:
-        return {"spaces": [spaces.to_config(space) for space in self._spaces()]} if self.built else None
+        if not self.built:
+            return None
+        return {"spaces": [spaces.to_config(space) for space in (self.observation_space, self.action_space)]}
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        self._meet(Interface(*map(spaces.from_config, config["spaces"])), "the file")
+        self._build_for(Interface(*map(spaces.from_config, config["spaces"])), "the file")
 
     def get_compile_config(self) -> dict[str, Any]:
-        runtime = self._runtime
-        if not self.compiled:
-            return {}
-        # The optimizers in use, so that a later release's defaults cannot change a saved agent.
-        optimizers = runtime.optimizers.named if runtime.optimizers else runtime.given_optimizers
-        options = {**optimizers, **runtime.compile_options, "run_eagerly": self.run_eagerly}
-        return keras.saving.serialize_keras_object(options)
+        return keras.saving.serialize_keras_object(self._learner.compile_arguments()) if self.compiled else {}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: state.Store) -> None:
         super().save_own_variables(store)
-        state.write_state(self, store)
+        self._checkpoints.write_state(self, store)
 
-    def load_own_variables(self, store: Any) -> None:
-        checkpoint.load_own_variables(self, store)
+    def load_own_variables(self, store: state.Store) -> None:
+        self._checkpoints.read_state(self, store)
 
     def save_assets(self, folder: str) -> None:
-        checkpoint.save_assets(self, folder)
+        self._checkpoints.save_assets(folder)
 
     def load_assets(self, folder: str | None) -> None:
-        checkpoint.load_assets(self, folder)
+        self._checkpoints.load_assets(self, folder)
 
 
-def _as_metric(identifier: Any) -> keras.Metric:
-    """A metric under the name that Keras would log it by."""
-    metric = keras.metrics.get(identifier)
-    if not isinstance(metric, keras.Metric):
-        metric = keras.metrics.MeanMetricWrapper(metric, name=getattr(metric, "__name__", None))
-    if isinstance(identifier, str):
-        metric.name = identifier
-    return metric
+def without_none(**options: Nest) -> dict[str, Nest]:
+    """A hook gets a mask or a state only if there is one, so an algorithm without them need not take them."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _argument_names(cls: type) -> list[str]:
+    constructors = [
+        vars(base)["__init__"] for base in cls.__mro__ if issubclass(base, Agent) and "__init__" in vars(base)
+    ]
+    parameters = [p for constructor in constructors for p in inspect.signature(constructor).parameters.values()]
+    return sorted({parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY})

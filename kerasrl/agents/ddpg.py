@@ -3,17 +3,16 @@
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from kerasrl import _checks
-from kerasrl._schedules import value_at
-from kerasrl.agents.algorithm import Batch, Logs
+from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.continuous import ContinuousAgent
 from kerasrl.agents.noise import GaussianNoise
-from kerasrl.agents.settings import Live
-from kerasrl.networks.outputs import Range, find_range, flat, require_width
+from kerasrl.agents.settings import Live, takes_every_setting
+from kerasrl.networks.outputs import Range, flat, require_width
 from kerasrl.ops import Normal, weighted_mean
-from kerasrl.ops.losses import Tensor
 
 
 @keras.saving.register_keras_serializable("kerasrl")
@@ -36,62 +35,64 @@ class DDPG(ContinuousAgent):
         **kwargs: See `OffPolicyAgent`.
     """
 
-    _HAS_TWIN = False
+    has_twin_critic = False
 
-    noise = Live(_checks.instance_of(GaussianNoise, "kerasrl.GaussianNoise(0.1)"))
+    noise = Live(_checks.instance_of(GaussianNoise, "kerasrl.GaussianNoise(0.1)"), lambda noise: noise.stddev)
 
+    @takes_every_setting
     def __init__(self, *, noise: GaussianNoise | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.noise = GaussianNoise() if noise is None else noise
 
     def build_networks(self) -> None:
-        width = self._interface.actions.width
-        self._range, self._squashes = Range.of(-1, 1, width), False
-        if self.actor is None:
+        width = self.action_layout.width
+        self._has_default_actor = self.actor is None
+        if self._has_default_actor:
             self.actor = self.make_network(width, activation="tanh", name="actor")
         else:
-            require_width("actor", self._probe("actor", self.actor), width, "the action")
-            example = self._example()
-            found = find_range(lambda: flat(self.call_network(self.actor, example)), self.actor.weights)
-            if found.one_sided:
+            require_width("actor", self.probe_network("actor"), width, "the action")
+            if self.output_range("actor").one_sided:
                 raise ValueError(
                     "Expected `actor` to end in a tanh, a sigmoid, a softmax or no activation. Received one that "
                     "is never negative and has no upper bound, like relu, which could reach only half of the Box."
                 )
-            self._range, self._squashes = (found, False) if found.bounded else (self._range, True)
         self.target_actor = self.add_target(self.actor)
-        self._build_critics()
+        self.build_critics()
 
-    def policy(self, observation: Any, action_mask: None = None) -> Normal:
-        traced = self._runtime.traced
-        stddev = traced["noise"] if traced else value_at(self.noise.stddev, self.steps)
-        return Normal(self._range.to_unit(self._action_of(self.actor, observation)), stddev)
+    def policy(self, observation: Nest, action_mask: None = None) -> Normal:
+        action = self.action_by(self.actor, observation)
+        return Normal(self.actor_range().to_unit(action), DDPG.noise.present(self))
+
+    def noise_correlation(self) -> float:
+        return self.noise.correlation()
+
+    def state_value(self, observation: Nest, action_mask: None = None) -> Tensor:
+        return self.lowest_value(observation, self.actor_range().from_unit(self.policy(observation).mode()))
+
+    def prepare_batch(self, data: Batch) -> Batch:
+        return {**data, "action": self.actor_range().from_unit(data["action"])}
 
     def train_step(self, data: Batch) -> Logs:
-        next_action = self._action_of(self.target_actor, data["next_observation"])
-        logs = self._update_critics(
-            data, self._lowest_value(self._target_critics, data["next_observation"], next_action)
-        )
-        actor_loss = self.minimize(self.actor_optimizer, self._actor_variables(), lambda: self._actor_loss(data))
+        next_action = self.action_by(self.target_actor, data["next_observation"])
+        logs = self.fit_critics(data, self.lowest_value(data["next_observation"], next_action, target=True))
+        actor_loss = self.minimize(self.actor_optimizer, self.actor_only_variables(), lambda: self._actor_loss(data))
         self.update_targets()
         return {"loss": logs["critic_loss"] + actor_loss, "actor_loss": actor_loss, **logs}
 
+    def action_by(self, actor: keras.Model, observation: Nest, *, training: bool = False) -> Tensor:
+        """What the actor or its target gives, where a tanh bounds each output that has no bounds."""
+        action, bounded = flat(self.call_network(actor, observation, training=training)), self._read_range().is_bounded
+        if np.all(bounded) or not np.any(bounded):
+            return action if np.all(bounded) else ops.tanh(action)
+        return ops.where(bounded, action, ops.tanh(action))
+
+    def actor_range(self) -> Range:
+        """Of `action_by`. Critics take actions in it."""
+        return self._read_range().where_bounded()
+
+    def _read_range(self) -> Range:
+        return Range.of(-1, 1, self.action_layout.width) if self._has_default_actor else self.output_range("actor")
+
     def _actor_loss(self, data: Batch) -> Tensor:
-        action = self._action_of(self.actor, data["observation"], training=True)
-        return -weighted_mean(self._value_of(self.critic, data["observation"], action), data["weight"])
-
-    def _action_of(self, actor: keras.Model, observation: Any, training: bool = False) -> Tensor:
-        action = flat(self.call_network(actor, observation, training=training))
-        return ops.tanh(action) if self._squashes else action
-
-    def _to_actor_units(self, action: Tensor) -> Tensor:
-        return self._range.from_unit(action)
-
-    def _schedules(self) -> dict[str, Any]:
-        return {**super()._schedules(), "noise": self.noise.stddev}
-
-    def _assigned(self) -> set[str]:
-        return super()._assigned() | ({"noise"} if self.noise._changed else set())
-
-    def _noise_memory(self) -> float:
-        return self.noise._memory()
+        action = self.action_by(self.actor, data["observation"], training=True)
+        return -weighted_mean(self.value_by(self.critic, data["observation"], action), data["weight"])

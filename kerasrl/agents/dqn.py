@@ -10,13 +10,15 @@ from keras import ops
 from keras.optimizers.schedules import PolynomialDecay
 
 from kerasrl import _checks
-from kerasrl.agents.algorithm import Batch, Logs
+from kerasrl._schedules import Schedule
+from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.off_policy import OffPolicyAgent
-from kerasrl.agents.settings import Scheduled, Setting
+from kerasrl.agents.settings import Scheduled, Setting, refuse_beside, takes_every_setting
+from kerasrl.envs.actions import Actions
+from kerasrl.learning.optimizers import Plan
 from kerasrl.networks.defaults import functional
-from kerasrl.networks.outputs import find_range, flat, require_unbounded, require_width
+from kerasrl.networks.outputs import flat, require_unbounded, require_width, warn_unless_free
 from kerasrl.ops import Categorical, EpsilonGreedy, huber_loss, masked_argmax, quantile_loss, select, weighted_mean
-from kerasrl.ops.losses import Tensor
 
 _MAX_COMBINATIONS = 1024
 
@@ -47,7 +49,7 @@ class DQN(OffPolicyAgent):
         **kwargs: See `OffPolicyAgent`.
     """
 
-    _DEFAULT_HIDDEN_UNITS = (256, 256)
+    default_hidden_units = (256, 256)
 
     epsilon = Scheduled(_checks.fraction)
     double = Setting(_checks.flag)
@@ -55,11 +57,12 @@ class DQN(OffPolicyAgent):
     quantiles = Setting(_checks.optional(_checks.integer(2)), fixed=True)
     conservative_weight = Setting(_checks.non_negative)
 
+    @takes_every_setting
     def __init__(
         self,
         *,
         network: keras.Model | None = None,
-        epsilon: Any = None,
+        epsilon: Schedule | None = None,
         double: bool = True,
         dueling: bool = False,
         quantiles: int | None = None,
@@ -68,32 +71,33 @@ class DQN(OffPolicyAgent):
     ) -> None:
         defaults = {"rollout_steps": 64, "batch_size": 64, "updates_per_step": 0.25, "n_step": 3}
         super().__init__(**{**defaults, "target_update_period": 100, "target_update_rate": 1.0, **kwargs})
-        self._take_networks(network=network)
+        self.accept_network("network", network)
         self.epsilon = PolynomialDecay(1.0, 20_000, 0.05) if epsilon is None else epsilon
         self.double, self.dueling, self.quantiles = double, dueling, quantiles
         self.conservative_weight = conservative_weight
         if network is not None:
             shaping = {"encoder": self.encoder, "hidden_units": self.hidden_units}
-            self._refuse_beside("`network`", dueling=dueling, quantiles=quantiles, **shaping)
+            refuse_beside("`network`", dueling=dueling, quantiles=quantiles, **shaping)
 
     def build_networks(self) -> None:
-        count = math.prod(self._interface.actions.sizes)
+        count = math.prod(self.action_layout.sizes)
         if self.network is None:
             self.network = self._default_network(count)
         else:
-            require_width("network", self._probe("network", self.network), count, "a value for each action")
-            example = self._example()
-            found = find_range(lambda: flat(self.call_network(self.network, example)), self.network.weights)
-            require_unbounded("network", found, "action values")
+            require_width("network", self.probe_network("network"), count, "a value for each action")
+            require_unbounded("network", self.output_range("network"), "action values")
+            warn_unless_free("network", self.output_range("network"), "action values")
         self.target_network = self.add_target(self.network)
 
-    def default_optimizers(self) -> dict[str, tuple[keras.Optimizer, Any]]:
+    def default_optimizers(self) -> Plan:
+        if self.quantiles and self.loss is not None:
+            raise ValueError("With `quantiles`, DQN needs its own quantile loss. Leave `loss` out of `compile`.")
         return {"optimizer": (keras.optimizers.Adam(1e-3, global_clipnorm=10.0), self.network.trainable_variables)}
 
-    def policy(self, observation: Any, action_mask: Tensor | None = None) -> EpsilonGreedy:
+    def policy(self, observation: Nest, action_mask: Tensor | None = None) -> EpsilonGreedy:
         return self._greedy(self._returns(self.network, observation), action_mask)
 
-    def state_value(self, observation: Any, action_mask: Tensor | None = None) -> Tensor:
+    def state_value(self, observation: Nest, action_mask: Tensor | None = None) -> Tensor:
         policy = self._greedy(self._returns(self.network, observation), action_mask)
         return select(policy.values, masked_argmax(policy.values, policy.legal))
 
@@ -123,7 +127,8 @@ class DQN(OffPolicyAgent):
         if self.quantiles:
             losses = quantile_loss(targets=target, quantiles=taken)
             target, taken = ops.mean(target, axis=-1), ops.mean(taken, axis=-1)
-            self._update_metrics(target, taken, data["weight"])
+            # Only for the metrics of `compile`.
+            self.value_loss(target, taken, data["weight"])
             loss = weighted_mean(losses, data["weight"])
         else:
             loss = self.value_loss(target, taken, data["weight"], huber_loss)
@@ -133,41 +138,33 @@ class DQN(OffPolicyAgent):
             loss += self.conservative_weight * weighted_mean(surprise, data["weight"])
         return loss, {"q_value": ops.mean(taken), "priority": ops.abs(target - taken)}
 
-    def _returns(self, network: keras.Model, observation: Any, training: bool = False) -> Tensor:
+    def _returns(self, network: keras.Model, observation: Nest, training: bool = False) -> Tensor:
         """`[batch, actions]`, or with quantiles `[batch, actions, quantiles]`."""
         output = self.call_network(network, observation, training=training)
         return output if self.quantiles else flat(output)
 
     def _greedy(self, returns: Tensor, mask: Tensor | None) -> EpsilonGreedy:
-        actions = self._interface.actions
+        actions = self.action_layout
         values = ops.mean(returns, axis=-1) if self.quantiles else returns
         return EpsilonGreedy(values, self.epsilon, mask, None if actions.single else actions.sizes)
 
     def _combination(self, action: Tensor) -> Tensor:
-        actions = self._interface.actions
+        actions = self.action_layout
         strides = np.cumprod((1, *actions.sizes[:0:-1]))[::-1].astype(np.int32)
         return action if actions.single else ops.sum(action * strides, axis=-1)
 
     def _default_network(self, count: int) -> keras.Model:
-        factory = self._runtime.factory
-        observation = factory.observation()
-        hidden = factory.hidden(factory.features(observation))
+        rows = [count, 1] if self.dueling else [count]
+        model = self.make_network([size * (self.quantiles or 1) for size in rows], name="network")
+        if not (self.dueling or self.quantiles):
+            return model
+        heads = model.outputs
+        if self.quantiles:
+            heads = [ops.reshape(head, (-1, size, self.quantiles)) for head, size in zip(heads, rows)]
+        returns = heads[1] + heads[0] - ops.mean(heads[0], axis=1, keepdims=True) if self.dueling else heads[0]
+        return functional(model.input, returns, name="network")
 
-        def head(rows: int) -> Any:
-            output = factory.head(rows * (self.quantiles or 1))(hidden)
-            return ops.reshape(output, (-1, rows, self.quantiles)) if self.quantiles else output
-
-        returns = head(count)
-        if self.dueling:
-            returns = head(1) + returns - ops.mean(returns, axis=1, keepdims=True)
-        return functional(observation, returns, name="network")
-
-    def _build_optimizers(self) -> None:
-        if self.quantiles and self._runtime.loss is not None:
-            raise ValueError("With `quantiles`, DQN needs its own quantile loss. Leave `loss` out of `compile`.")
-        super()._build_optimizers()
-
-    def _check_actions(self, actions: Any) -> None:
+    def check_actions(self, actions: Actions) -> None:
         if not actions.discrete:
             raise ValueError(f"DQN needs discrete actions. Received: {actions.space}. Use SAC, TD3 or PPO.")
         if not actions.single and math.prod(actions.sizes) > _MAX_COMBINATIONS:
@@ -176,5 +173,5 @@ class DQN(OffPolicyAgent):
                 f"{math.prod(actions.sizes):,}. Use PPO or A2C, which make each choice separately."
             )
 
-    def _status(self) -> dict[str, float]:
-        return {"epsilon": self.epsilon, **super()._status()}
+    def status_logs(self) -> dict[str, float]:
+        return {"epsilon": self.epsilon, **super().status_logs()}

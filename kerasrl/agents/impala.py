@@ -6,9 +6,9 @@ import keras
 from keras import ops
 
 from kerasrl import _checks
+from kerasrl._types import Batch, Logs, Tensor
 from kerasrl.agents.a2c import A2C
-from kerasrl.agents.algorithm import Batch, Logs
-from kerasrl.agents.settings import Setting
+from kerasrl.agents.settings import Setting, takes_every_setting
 from kerasrl.ops import vtrace
 
 
@@ -35,13 +35,14 @@ class IMPALA(A2C):
         **kwargs: See `OnPolicyAgent`.
     """
 
-    _UNROLLS = True
+    learns_from_unrolls = True
 
     unroll_length = Setting(_checks.count)
     rho_clip = Setting(_checks.positive)
     trace_clip = Setting(_checks.positive)
     actor_timeout = Setting(_checks.positive)
 
+    @takes_every_setting
     def __init__(
         self,
         *,
@@ -55,7 +56,7 @@ class IMPALA(A2C):
         self.unroll_length, self.rho_clip, self.trace_clip = unroll_length, rho_clip, trace_clip
         self.actor_timeout = actor_timeout
 
-    def _losses_of(self, data: Batch) -> tuple[Any, Logs]:
+    def compute_losses(self, data: Batch) -> tuple[Tensor, Logs]:
         policy, value = self.policy_and_value(data)
         values, ends = ops.stop_gradient(value), data["episode_end"]
         next_values = ops.concatenate([values[:, 1:], data["final_value"][:, -1:]], axis=1)
@@ -72,10 +73,7 @@ class IMPALA(A2C):
             rho_clip=self.rho_clip,
             trace_clip=self.trace_clip,
         )
-        return self._policy_gradient_losses(data, policy, value, advantage, target)
+        return self.policy_gradient_losses(data, policy, value, advantage, target)
 
-    def _segment_shape(self, num_envs: int) -> tuple[int, int]:
-        return self.unroll_length, -(-self.rollout_steps // self.unroll_length)
-
-    def _default_optimizer(self) -> keras.Optimizer:
+    def make_policy_optimizer(self) -> keras.Optimizer:
         return keras.optimizers.Adam(1e-3, beta_1=0.0, beta_2=0.99, epsilon=1e-5, global_clipnorm=0.5)

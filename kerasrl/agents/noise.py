@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from kerasrl import _checks
-from kerasrl._schedules import or_schedule
+from kerasrl._schedules import Schedule, or_schedule
 
 
 @keras.saving.register_keras_serializable("kerasrl")
@@ -16,19 +16,20 @@ class GaussianNoise:
         stddev: A number, or a schedule over the agent's steps. A callback may assign it.
     """
 
-    def __init__(self, stddev: Any = 0.1) -> None:
+    def __init__(self, stddev: Schedule = 0.1) -> None:
         self.stddev = stddev
 
     @property
-    def stddev(self) -> Any:
+    def stddev(self) -> Schedule:
         return self._stddev
 
     @stddev.setter
-    def stddev(self, value: Any) -> None:
-        self._changed = hasattr(self, "_stddev")
+    def stddev(self, value: Schedule) -> None:
+        # So that the agent's files hold the new value.
+        self.edited = hasattr(self, "_stddev")
         self._stddev = or_schedule(_checks.non_negative)("stddev", value)
 
-    def _memory(self) -> float:
+    def correlation(self) -> float:
         return 0.0
 
     def get_config(self) -> dict[str, Any]:
@@ -50,11 +51,20 @@ class OrnsteinUhlenbeckNoise(GaussianNoise):
         theta: The pull towards 0 in each step.
     """
 
-    def __init__(self, stddev: Any = 0.2, theta: float = 0.15) -> None:
+    def __init__(self, stddev: Schedule = 0.2, theta: float = 0.15) -> None:
         super().__init__(stddev)
-        self.theta = _checks.number(0, 1, above=True)("theta", theta)
+        self.theta, self.edited = theta, False
 
-    def _memory(self) -> float:
+    @property
+    def theta(self) -> float:
+        return self._theta
+
+    @theta.setter
+    def theta(self, value: float) -> None:
+        self._theta: float = _checks.number(0, 1, above=True)("theta", value)
+        self.edited = True
+
+    def correlation(self) -> float:
         return 1 - self.theta
 
     def get_config(self) -> dict[str, Any]:

@@ -1,22 +1,30 @@
 """The family of agents that learn from a replay."""
 
-import math
+from collections.abc import Mapping
 from typing import Any
 
 import keras
-from keras import ops
 
 from kerasrl import _checks, backend
+from kerasrl._types import Batch, Tensor
+from kerasrl.acting.policy import Policy
+from kerasrl.acting.streams import read_logged
 from kerasrl.agents.agent import Agent
-from kerasrl.agents.algorithm import Batch
-from kerasrl.agents.settings import Setting
-from kerasrl.memory.replay import ReplayBuffer
-from kerasrl.memory.segment import Segment, Transitions
+from kerasrl.agents.settings import Setting, takes_every_setting
+from kerasrl.envs.interface import Interface
+from kerasrl.envs.spaces import as_gymnasium
+from kerasrl.learning.masking import Masking
+from kerasrl.learning.replays import ReplayHooks, ReplayMemory, ReplaySettings
+from kerasrl.learning.scaling import Scaling
+from kerasrl.memory.replay import Horizon, Owner, ReplayBuffer
 from kerasrl.networks.replica import Replica
-from kerasrl.ops.losses import Tensor
-from kerasrl.training import streams
-from kerasrl.training.replays import ReplayUpdates
-from kerasrl.training.updates import Report
+from kerasrl.networks.states import StateLayout
+
+
+def _check_replay(name: str, replay: ReplayBuffer) -> ReplayBuffer:
+    if _checks.instance_of(ReplayBuffer, "kerasrl.ReplayBuffer(100_000)")(name, replay).owner is not None:
+        raise ValueError("This replay buffer belongs to another agent. Give each agent its own.")
+    return replay
 
 
 class OffPolicyAgent(Agent):
@@ -32,7 +40,7 @@ class OffPolicyAgent(Agent):
         target_update_rate: How far they move. 1 copies.
     """
 
-    replay = Setting(_checks.instance_of(ReplayBuffer, "kerasrl.ReplayBuffer(100_000)"), fixed=True)
+    replay = Setting(_check_replay, fixed=True)
     batch_size = Setting(_checks.count)
     warmup_steps = Setting(_checks.integer(0))
     updates_per_step = Setting(_checks.positive)
@@ -40,6 +48,7 @@ class OffPolicyAgent(Agent):
     target_update_period = Setting(_checks.count)
     target_update_rate = Setting(_checks.number(0, 1, above=True))
 
+    @takes_every_setting
     def __init__(
         self,
         *,
@@ -54,94 +63,97 @@ class OffPolicyAgent(Agent):
     ) -> None:
         super().__init__(**kwargs)
         self.replay = ReplayBuffer() if replay is None else replay
-        if self.replay._intake is not None:
-            raise ValueError("This replay buffer belongs to another agent. Give each agent its own.")
-        self.replay._intake = lambda transitions: streams.extend(self, transitions)
         self.batch_size, self.warmup_steps, self.updates_per_step = batch_size, warmup_steps, updates_per_step
         self.n_step = n_step
         self.target_update_period, self.target_update_rate = target_update_period, target_update_rate
-        self._targets: list[Replica] = []
 
     def sample_batch(self) -> Batch:
         """One batch of raw arrays to learn from. Override it to choose with `replay.get`, or to add keys."""
         return self.replay.sample(self.batch_size)
 
+    def prepare_batch(self, data: Batch) -> Batch:
+        """Changes a batch of coded tensors on its way to `train_step`."""
+        return data
+
+    def status_logs(self) -> dict[str, float]:
+        return {"replay_size": len(self.replay)}
+
     def add_target(self, network: keras.Model) -> keras.Model:
         """Returns a copy of a built network, which `update_targets` keeps near it."""
         if not network.built:
             raise ValueError(f"`add_target` needs a built network. Start {network.name} with a `keras.Input`.")
-        self._targets.append(Replica(network, f"target_{network.name}"))
-        return self._targets[-1]
+        target, targets = Replica(network, f"target_{network.name}"), self._learner.targets
+        # An attribute, so that Keras counts it among the agent's layers.
+        setattr(self, f"_target_{len(targets.targets)}", target)
+        targets.add(target)
+        return target
 
-    def update_targets(self, *, when: Any = None) -> None:
+    def update_targets(self, *, when: Tensor | None = None) -> None:
         """Moves all targets by `target_update_rate`, in every `target_update_period`-th update.
 
         Args:
             when: A scalar condition that replaces the period.
         """
-
-        def follow() -> tuple[()]:
-            for target in self._targets:
-                target.follow(self.target_update_rate)
-            return ()
-
+        targets, rate = self._learner.targets, self.target_update_rate
         if when is None and self.target_update_period > 1:
             when = (self.updates + 1) % self.target_update_period == 0
         if when is None:
-            follow()
+            targets.follow(rate)
         else:
-            backend.when(when, follow, lambda: (), self._all_variables())
+            backend.when(when, lambda: targets.follow(rate), lambda: (), self._learner.variables())
 
-    def build(self, input_shape: Any) -> None:
-        if self._interface is not None:
-            self.replay._bind(self._interface, self._state.rng, lambda: (self.gamma, self.n_step))
+    def build(self, input_shape: object) -> None:
+        if "_interface" in vars(self):
+            self.replay.store = self.replay.make_store(self._interface, self._extras)
         super().build(input_shape)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "replay" and self._assignments.recording:
+            self._own_replay()
+
+    def _finish_construction(
+        self, args: tuple[object, ...], kwargs: dict[str, object], assigned: Mapping[str, object] | None = None
+    ) -> None:
+        super()._finish_construction(args, kwargs, assigned)
+        # Only now, so that a constructor that fails leaves the replay free.
+        self._own_replay()
+
+    def _own_replay(self) -> None:
+        self.replay.owner = Owner(self._clock.rng, self._horizon, self._take_logged)
+
+    def _horizon(self) -> Horizon:
+        settings = self._settings()
+        return Horizon(settings.gamma, settings.n_step)
 
     def _replay(self) -> ReplayBuffer:
         return self.replay
 
-    def _status(self) -> dict[str, float]:
-        return {"replay_size": len(self.replay)}
+    def _settings(self) -> ReplaySettings:
+        def read() -> ReplaySettings:
+            return ReplaySettings(**{name: getattr(self, name) for name in ReplaySettings._fields})
 
-    def _cut_episodes(self) -> None:
-        super()._cut_episodes()
-        self.replay._cut()
+        return self._compiler.cached(ReplaySettings, read)
 
-    def _warming_up(self) -> bool:
-        return max(self._state.steps, len(self.replay)) < self.warmup_steps
+    def _make_memory(self, policy: Policy, states: StateLayout, scaling: Scaling, masking: Masking) -> ReplayMemory:
+        own_sampling = type(self).sample_batch is not OffPolicyAgent.sample_batch
+        hooks = ReplayHooks(self._settings, self.prepare_batch, self.sample_batch if own_sampling else None)
+        self._memory = ReplayMemory(self.replay, hooks, policy.spec, self._learner, scaling, masking)
+        return self._memory
 
-    def _bound_action(self, action: Tensor) -> Tensor:
-        return action if self._interface.actions.discrete else ops.clip(action, -1.0, 1.0)
-
-    def _to_actor_units(self, action: Tensor) -> Tensor:
-        return action
-
-    def _learn(self, segment: Segment) -> Report | None:
-        rows = segment.transitions()
-        self._store(rows, consecutive=True)
-        self._owe_updates(len(rows))
-        return self._run_due_updates(segment.shape[0] * segment.shape[1])
-
-    def _store(self, rows: Transitions, consecutive: bool) -> None:
-        self.replay._add(rows, consecutive)
-        self._coder.update(rows.frame)
-
-    def _owe_updates(self, new_steps: int) -> None:
-        # By the replay's count: one that was not saved must fill again, however long the agent has lived.
-        past_warmup = self.replay._added - self.warmup_steps
-        self._state.debt += max(min(new_steps, past_warmup), 0) * self.updates_per_step
-
-    def _run_due_updates(self, cycle: int) -> Report | None:
-        due = int(self._state.debt + 1e-9)
-        self._state.debt -= due
-        return self._updates_for(cycle * self.updates_per_step)(due)
-
-    def _updates_for(self, count: float) -> ReplayUpdates:
-        """The compiled updates for cycles of about `count`."""
-        key, functions = ("updates", math.ceil(count), bool(self._state.masked)), self._runtime.functions
-        if key not in functions:
-            functions[key] = ReplayUpdates(self, key[1], type(self).sample_batch is not OffPolicyAgent.sample_batch)
-        return functions[key]
-
-    def _trace_updates(self, shape: tuple[int, int]) -> list[str] | None:
-        return self._updates_for(shape[0] * shape[1] * self.updates_per_step).trace_on_example()
+    def _take_logged(self, data: Any) -> None:
+        """All of its steps, or none."""
+        with self._compiler.lock, self._unbuilt_on_failure():
+            if hasattr(data, "iterate_episodes"):
+                declared = (as_gymnasium(name, getattr(data, name)) for name in ("observation_space", "action_space"))
+                self._build_for(Interface(*declared), "the dataset")
+            parts = self._built_parts()
+            logged = read_logged(parts.policy.spec, parts.masking, data)
+            if (total := sum(map(len, logged))) > self.replay.capacity:
+                raise ValueError(
+                    f"{total:,} steps do not fit a replay of capacity {self.replay.capacity:,}, so the oldest would "
+                    f"be lost. Pass `replay=kerasrl.ReplayBuffer({total})` to the agent."
+                )
+            for rows in logged:
+                parts.adopt_masks(rows.frame.masked)
+                self._memory.add_logged(rows)

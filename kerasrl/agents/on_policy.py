@@ -1,23 +1,26 @@
 """The family of agents that learn from their latest rollout and then discard it."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from kerasrl import _checks
-from kerasrl.agents.agent import Agent
-from kerasrl.agents.algorithm import Batch
-from kerasrl.agents.settings import Scheduled, Setting
-from kerasrl.memory.segment import Segment
-from kerasrl.networks import actor_critic
-from kerasrl.ops import Categorical, Distribution, Normal
-from kerasrl.ops.losses import Tensor
-from kerasrl.training.rollouts import RolloutUpdates, UnrollUpdates
-from kerasrl.training.updates import Report
+from kerasrl._schedules import Schedule
+from kerasrl._types import Batch, Logs, Nest, Tensor
+from kerasrl.acting.policy import Policy
+from kerasrl.agents.agent import Agent, without_none
+from kerasrl.agents.settings import Scheduled, Setting, refuse_beside, takes_every_setting
+from kerasrl.learning.masking import Masking
+from kerasrl.learning.minibatches import RolloutHooks, RolloutSettings
+from kerasrl.learning.optimizers import Plan
+from kerasrl.learning.rollouts import RolloutMemory
+from kerasrl.learning.scaling import Scaling
+from kerasrl.learning.sequences import step_through
+from kerasrl.networks.actor_critic import ActorCritic, Models
+from kerasrl.networks.states import StateLayout
+from kerasrl.ops import Categorical, Distribution, Normal, generalized_advantages
 
 
 class OnPolicyAgent(Agent):
@@ -34,14 +37,17 @@ class OnPolicyAgent(Agent):
         critic_weight: The critic's share of the loss.
     """
 
+    # True needs the attributes `unroll_length` and `actor_timeout`, and leaves the targets to `compute_losses`.
+    learns_from_unrolls = False
     _DEFAULT_NUM_ENVS = 8
-    _ORTHOGONAL = True
+    _ON_POLICY = True
 
     recurrent_units = Setting(_checks.optional(_checks.count), fixed=True)
     gae_lambda = Setting(_checks.fraction)
     entropy_weight = Scheduled(_checks.non_negative)
     critic_weight = Setting(_checks.non_negative)
 
+    @takes_every_setting
     def __init__(
         self,
         *,
@@ -50,41 +56,45 @@ class OnPolicyAgent(Agent):
         network: keras.Model | None = None,
         recurrent_units: int | None = None,
         gae_lambda: float = 0.95,
-        entropy_weight: Any = 0.0,
+        entropy_weight: Schedule = 0.0,
         critic_weight: float = 0.5,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"rollout_steps": 128, "activation": "tanh", **kwargs})
-        self._take_networks(actor=actor, critic=critic, network=network)
+        for name, model in (("actor", actor), ("critic", critic), ("network", network)):
+            self.accept_network(name, model)
         self.recurrent_units, self.gae_lambda = recurrent_units, gae_lambda
         self.entropy_weight, self.critic_weight = entropy_weight, critic_weight
-        self._state_size = 2 * (self.recurrent_units or 0)
-        self._pass = actor_critic.Pass()
+        self._actor_critic = ActorCritic(lambda: Models(self.actor, self.critic, self.network), self._given)
         shaping = {"encoder": self.encoder, "hidden_units": self.hidden_units}
         if network is not None:
-            self._refuse_beside("`network`", actor=actor, critic=critic, recurrent_units=recurrent_units, **shaping)
+            refuse_beside("`network`", actor=actor, critic=critic, recurrent_units=recurrent_units, **shaping)
         elif actor is not None or critic is not None:
             whole = actor is not None and critic is not None
-            self._refuse_beside("`actor` or `critic`", recurrent_units=recurrent_units, **shaping if whole else {})
+            refuse_beside("`actor` or `critic`", recurrent_units=recurrent_units, **shaping if whole else {})
 
     def build_networks(self) -> None:
-        actions = self._interface.actions
-        self._form = actor_critic.build(self, self._runtime.factory, actions)
+        actions = self.action_layout
+        self.actor, self.critic, self.network = self._actor_critic.build(self._factory, actions, self.recurrent_units)
         if not actions.discrete:
             initial = keras.initializers.Constant(-0.5)
             self.log_stddev = self.add_weight(shape=actions.shape, initializer=initial, name="log_stddev")
 
     @property
-    def policy_variables(self) -> list[Any]:
+    def policy_variables(self) -> list[keras.Variable]:
         """The trainable variables of the actor and the critic."""
         models = [model for model in (self.network, self.actor, self.critic) if model is not None]
         variables = [variable for model in models for variable in model.trainable_variables]
-        variables += [] if self._interface.actions.discrete else [self.log_stddev]
+        variables += [self.log_stddev] if not self.action_layout.discrete and self.log_stddev.trainable else []
         return list({id(variable): variable for variable in variables}.values())
 
-    def default_optimizers(self) -> dict[str, tuple[keras.Optimizer, Any]]:
-        if not {"actor_optimizer", "critic_optimizer"} & self._runtime.given_optimizers.keys():
-            return {"optimizer": (self._default_optimizer(), self.policy_variables)}
+    def make_policy_optimizer(self) -> keras.Optimizer:
+        """A new default optimizer, for the actor, the critic or both."""
+        return keras.optimizers.Adam(1e-3, epsilon=1e-5, global_clipnorm=0.5)
+
+    def default_optimizers(self) -> Plan:
+        if not {"actor_optimizer", "critic_optimizer"} & self._learner.given.keys():
+            return {"optimizer": (self.make_policy_optimizer(), self.policy_variables)}
         if self.actor is None:
             raise ValueError(
                 "With `network` or `recurrent_units`, actor and critic are one model. Pass one `optimizer`."
@@ -93,66 +103,99 @@ class OnPolicyAgent(Agent):
         critics = {id(v) for v in self.critic.variables} - {id(v) for v in self.actor.variables}
         return {
             f"{role}_optimizer": (
-                self._default_optimizer(),
+                self.make_policy_optimizer(),
                 [v for v in self.policy_variables if (id(v) in critics) == (role == "critic")],
             )
             for role in ("actor", "critic")
         }
 
-    def policy(self, observation: Any, action_mask: Tensor | None = None, **memory: Any) -> Distribution:
+    def policy(self, observation: Nest, action_mask: Tensor | None = None, **memory: Nest) -> Distribution:
         """As in `Agent`. A recurrent agent also gets `state`, and for sequences `episode_start`."""
-        actions = self._interface.actions
-        output = self._form.policy_output(self, observation, memory)
+        actions = self.action_layout
+        output = self._actor_critic.policy_output(observation, memory)
         if actions.discrete:
             return Categorical(output, action_mask, None if actions.single else actions.sizes)
         return Normal(output, ops.exp(self.log_stddev))
 
-    def state_value(self, observation: Any, action_mask: Tensor | None = None, **memory: Any) -> Tensor:
-        return self._form.value(self, observation, memory)
+    def state_value(self, observation: Nest, action_mask: Tensor | None = None, **memory: Nest) -> Tensor:
+        return self._actor_critic.value(observation, memory)
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return ops.zeros((batch_size, 2 * self.recurrent_units), "float32") if self.recurrent_units else None
+
+    def policy_step(self, observation: Nest, state: Nest, action_mask: Tensor | None) -> tuple[Distribution, Nest]:
+        if not self.recurrent_units:
+            return super().policy_step(observation, state, action_mask)
+        with self._actor_critic.one_pass():
+            policy = self.policy(observation, **without_none(action_mask=action_mask), state=state)
+            return policy, self._actor_critic.next_state(observation, state)
+
+    def prepare_rollout(self, data: Batch) -> Batch:
+        """Changes a whole rollout, as `[batch, time]`, before its updates. Here it adds `advantage` and `return`."""
+        if self.learns_from_unrolls:
+            return data
+        advantage = generalized_advantages(
+            rewards=data["reward"],
+            discounts=data["discount"],
+            values=data["value"],
+            next_values=data["next_value"],
+            ends=data["episode_end"],
+            lambda_=self.gae_lambda,
+        )
+        return {**data, "advantage": advantage, "return": advantage + data["value"]}
+
+    def plan_minibatches(self, samples: int, steps_per_sample: int) -> tuple[int, int]:
+        """How many passes to make over a rollout of so many steps or sequences, and in how many batches each."""
+        return 1, 1
+
+    def compute_losses(self, data: Batch) -> tuple[Tensor, Logs]:
+        """The loss that `train_step` minimises, and the logs to go with it."""
+        raise NotImplementedError(f"{type(self).__name__} must override `compute_losses` or `train_step`.")
+
+    def train_step(self, data: Batch) -> Logs:
+        loss, logs = self.minimize(
+            self.optimizer, self.policy_variables, lambda: self.compute_losses(data), has_aux=True
+        )
+        return {"loss": loss, **{name: value for name, value in logs.items() if name != "loss"}}
 
     def policy_and_value(self, data: Batch) -> tuple[Distribution, Tensor]:
         """The present policy and values for a batch, with one pass through what actor and critic share."""
-        options = {"action_mask": data["action_mask"]} if "action_mask" in data else {}
-        if self._state_size:
+        time = data["weight"].shape[1] if len(data["weight"].shape) > 1 else None
+        if self._has_own_steps():
+            with self._actor_critic.one_pass(training=True):
+                if time:
+                    return step_through(data, self._step_and_value, self.initial_state)
+                return self._step_and_value(data["observation"], None, data.get("action_mask"))[:2]
+        options = without_none(action_mask=data.get("action_mask"))
+        if self.recurrent_units:
             options |= {"state": data["initial_state"], "episode_start": data["episode_start"]}
-        with self._one_pass(training=True, time=data["weight"].shape[1] if len(data["weight"].shape) > 1 else None):
-            return self._policy_and_value(data["observation"], options)
+        with self._actor_critic.one_pass(training=True, time=time):
+            return self.policy(data["observation"], **options), self.state_value(data["observation"], **options)
 
-    def _default_optimizer(self) -> keras.Optimizer:
-        return keras.optimizers.Adam(1e-3, epsilon=1e-5, global_clipnorm=0.5)
+    def _has_own_steps(self) -> bool:
+        """Whether the policy can be run only through `policy_step`, one step at a time."""
+        cls = type(self)
+        return cls.policy_step is not OnPolicyAgent.policy_step or cls.initial_state is not OnPolicyAgent.initial_state
 
-    def _minibatches(self, rows: int, steps_per_row: int) -> tuple[int, int]:
-        """How many passes to make over a rollout of `rows` steps or sequences, and in how many batches each."""
-        return 1, 1
+    def _step_and_value(self, observation: Nest, state: Nest, mask: Tensor | None) -> tuple[Distribution, Tensor, Nest]:
+        policy, next_state = self.policy_step(observation, state, mask)
+        return policy, self._value_of_state(observation, state, mask), next_state
 
-    def _policy_and_value(self, observation: Any, options: dict[str, Any]) -> tuple[Distribution, Tensor]:
-        return self.policy(observation, **options), self.state_value(observation, **options)
+    def _evaluate_steps(self, observation: Nest, state: Nest, mask: Tensor | None) -> tuple[Distribution, Tensor]:
+        with self._actor_critic.one_pass():
+            return self._step_and_value(observation, state, mask)[:2]
 
-    def _policy_and_state(self, observation: Any, options: dict[str, Any]) -> tuple[Distribution, Any]:
-        with self._one_pass():
-            policy = self.policy(observation, **options)
-            return policy, self._form.next_state(self, observation, options["state"]) if self._state_size else None
+    def _actor_timeout(self) -> Callable[[], float] | None:
+        return (lambda: self.actor_timeout) if self.learns_from_unrolls else None
 
-    @contextlib.contextmanager
-    def _one_pass(self, training: bool = False, time: int | None = None) -> Iterator[None]:
-        self._pass.outputs, self._pass.training, self._pass.time = [], training, time
-        try:
-            yield
-        finally:
-            self._pass.outputs, self._pass.training, self._pass.time = None, False, None
+    def _settings(self) -> RolloutSettings:
+        def read() -> RolloutSettings:
+            return RolloutSettings(
+                self.gamma, self.rollout_steps, self.unroll_length if self.learns_from_unrolls else None
+            )
 
-    def _updates_for(self, shape: tuple[int, int]) -> RolloutUpdates:
-        key, functions = ("updates", shape, bool(self._state.masked)), self._runtime.functions
-        if key not in functions:
-            functions[key] = (UnrollUpdates if self._UNROLLS else RolloutUpdates)(self, shape)
-        return functions[key]
+        return self._compiler.cached(RolloutSettings, read)
 
-    def _trace_updates(self, shape: tuple[int, int]) -> list[str] | None:
-        return self._updates_for(shape).trace()
-
-    def _learn(self, segment: Segment) -> Report | None:
-        report = self._updates_for(segment.shape)(segment)
-        # Only now, so that the rollout was learned from as it was acted on.
-        if self.normalize_observations:
-            self._coder.update([np.asarray(array[:-1][segment.valid]) for array in segment.frames])
-        return report
+    def _make_memory(self, policy: Policy, states: StateLayout, scaling: Scaling, masking: Masking) -> RolloutMemory:
+        hooks = RolloutHooks(self._settings, self._evaluate_steps, self.prepare_rollout, self.plan_minibatches)
+        return RolloutMemory(hooks, policy.state_values, policy.spec, states, self._learner, scaling, masking)

@@ -6,9 +6,10 @@ import keras
 from keras import ops
 
 from kerasrl import _checks
-from kerasrl.agents.algorithm import Batch, Logs
+from kerasrl._schedules import Schedule
+from kerasrl._types import Batch, Logs, Tensor
 from kerasrl.agents.on_policy import OnPolicyAgent
-from kerasrl.agents.settings import Scheduled, Setting
+from kerasrl.agents.settings import Scheduled, Setting, takes_every_setting
 from kerasrl.ops import clipped_surrogate_loss, standardize, weighted_mean
 
 
@@ -39,12 +40,13 @@ class PPO(OnPolicyAgent):
     clip_range = Scheduled(_checks.positive)
     target_kl = Setting(_checks.optional(_checks.positive))
 
+    @takes_every_setting
     def __init__(
         self,
         *,
         batch_size: int = 256,
         update_epochs: int = 10,
-        clip_range: Any = 0.2,
+        clip_range: Schedule = 0.2,
         target_kl: float | None = None,
         **kwargs: Any,
     ) -> None:
@@ -52,12 +54,7 @@ class PPO(OnPolicyAgent):
         self.batch_size, self.update_epochs = batch_size, update_epochs
         self.clip_range, self.target_kl = clip_range, target_kl
 
-    def train_step(self, data: Batch) -> Logs:
-        loss, logs = self.minimize(self.optimizer, self.policy_variables, lambda: self._losses_of(data), has_aux=True)
-        return {"loss": loss, **logs}
-
-    def _losses_of(self, data: Batch) -> tuple[Any, Logs]:
-        """The total loss, and its parts."""
+    def compute_losses(self, data: Batch) -> tuple[Tensor, Logs]:
         weight = data["weight"]
         policy, value = self.policy_and_value(data)
         log_ratio = ops.where(weight > 0, policy.log_prob(data["action"]) - data["log_prob"], 0.0)
@@ -74,8 +71,8 @@ class PPO(OnPolicyAgent):
         loss = logs["actor_loss"] + self.critic_weight * logs["critic_loss"] - self.entropy_weight * logs["entropy"]
         return loss, logs
 
-    def _minibatches(self, rows: int, steps_per_row: int) -> tuple[int, int]:
-        return self.update_epochs, -(-rows // max(self.batch_size // steps_per_row, 1))
+    def plan_minibatches(self, samples: int, steps_per_sample: int) -> tuple[int, int]:
+        return self.update_epochs, -(-samples // max(self.batch_size // steps_per_sample, 1))
 
-    def _keeps_updating(self, logs: Logs) -> Any:
+    def keeps_updating(self, logs: Logs) -> Tensor:
         return True if self.target_kl is None else logs["approx_kl"] <= 1.5 * self.target_kl

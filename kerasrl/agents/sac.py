@@ -6,17 +6,18 @@ import keras
 from keras import ops
 
 from kerasrl import _checks
-from kerasrl.agents.algorithm import Batch, Logs
+from kerasrl._schedules import Schedule
+from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.continuous import ContinuousAgent
-from kerasrl.agents.settings import Scheduled
-from kerasrl.networks.outputs import flat, require_width
+from kerasrl.agents.settings import Scheduled, takes_every_setting
+from kerasrl.learning.optimizers import Plan
+from kerasrl.networks.outputs import Range, flat, require_width, warn_unless_free
 from kerasrl.ops import SquashedNormal, weighted_mean
-from kerasrl.ops.losses import Tensor
 
 _LOG_STDDEV_RANGE = (-20.0, 2.0)
 
 
-def _entropy_weight(name: str, value: Any) -> Any:
+def _entropy_weight(name: str, value: object) -> object:
     return _checks.one_of("auto")(name, value) if isinstance(value, str) else _checks.non_negative(name, value)
 
 
@@ -42,61 +43,71 @@ class SAC(ContinuousAgent):
 
     entropy_weight = Scheduled(_entropy_weight)
 
-    def __init__(self, *, entropy_weight: Any = "auto", **kwargs: Any) -> None:
+    @takes_every_setting
+    def __init__(self, *, entropy_weight: Schedule | str = "auto", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.entropy_weight = entropy_weight
 
     def build_networks(self) -> None:
-        width = self._interface.actions.width
+        width = self.action_layout.width
         if self.actor is None:
             self.actor = self.make_network(2 * width, name="actor")
         else:
-            outputs = _side_by_side(self._probe("actor", self.actor))
-            require_width("actor", outputs, 2 * width, "[mean, log_std]")
-        self._build_critics()
+            self._check_actor(width)
+        self.build_critics()
         self.log_entropy_weight = self.add_weight(shape=(), initializer="zeros", name="log_entropy_weight")
 
-    def default_optimizers(self) -> dict[str, tuple[keras.Optimizer, Any]]:
-        entropy = keras.optimizers.Adam(self._LEARNING_RATE), [self.log_entropy_weight]
+    def default_optimizers(self) -> Plan:
+        entropy = keras.optimizers.Adam(1e-3), [self.log_entropy_weight]
         return {**super().default_optimizers(), "entropy_optimizer": entropy}
 
-    def policy(self, observation: Any, action_mask: None = None) -> SquashedNormal:
+    def policy(self, observation: Nest, action_mask: None = None) -> SquashedNormal:
         return self._policy_of(observation, training=False)
 
     def train_step(self, data: Batch) -> Logs:
         learns_weight = isinstance(self.entropy_weight, str)
         temperature = ops.exp(self.log_entropy_weight) if learns_weight else self.entropy_weight
-        next_value, _ = self._soft_value(self._target_critics, data["next_observation"], temperature, training=False)
-        logs = self._update_critics(data, next_value)
+        next_value, _ = self._soft_value(data["next_observation"], temperature, target=True)
+        logs = self.fit_critics(data, next_value)
 
         def actor_loss() -> tuple[Tensor, Tensor]:
-            value, log_prob = self._soft_value(self._critics, data["observation"], temperature, training=True)
+            value, log_prob = self._soft_value(data["observation"], temperature, target=False)
             return -weighted_mean(value, data["weight"]), -weighted_mean(log_prob, ops.sign(data["weight"]))
 
-        loss, entropy = self.minimize(self.actor_optimizer, self._actor_variables(), actor_loss, has_aux=True)
-        if learns_weight:
-            surplus = entropy + self._interface.actions.width
+        loss, entropy = self.minimize(self.actor_optimizer, self.actor_only_variables(), actor_loss, has_aux=True)
+        if learns_weight and self.log_entropy_weight.trainable:
+            surplus = entropy + self.action_layout.width
             self.minimize(self.entropy_optimizer, [self.log_entropy_weight], lambda: self.log_entropy_weight * surplus)
         self.update_targets()
         logs |= {"actor_loss": loss, "entropy": entropy, "entropy_weight": temperature}
         return {"loss": logs["critic_loss"] + loss, **logs}
 
-    def _soft_value(self, critics: Any, observation: Any, temperature: Any, training: bool) -> tuple[Tensor, Tensor]:
+    def _soft_value(self, observation: Nest, temperature: Tensor, target: bool) -> tuple[Tensor, Tensor]:
         """From one drawn action: its value plus the entropy bonus, and its log-probability."""
-        policy = self._policy_of(observation, training)
-        action, log_prob = policy.sample_with_log_prob(self._noise_like(policy.mode()))
-        return self._lowest_value(critics, observation, action) - temperature * log_prob, log_prob
+        policy = self._policy_of(observation, training=not target)
+        action, log_prob = policy.sample_with_log_prob(self.normal_like(policy.mode()))
+        return self.lowest_value(observation, action, target=target) - temperature * log_prob, log_prob
 
-    def _policy_of(self, observation: Any, training: bool) -> SquashedNormal:
+    def _policy_of(self, observation: Nest, training: bool) -> SquashedNormal:
         output = _side_by_side(self.call_network(self.actor, observation, training=training))
-        width = self._interface.actions.width
+        width = self.action_layout.width
         return SquashedNormal(output[:, :width], ops.clip(output[:, width:], *_LOG_STDDEV_RANGE))
 
+    def _check_actor(self, width: int) -> None:
+        outputs = self.probe_network("actor")
+        require_width("actor", _side_by_side(outputs), 2 * width, "[mean, log_std]")
+        found = Range.joined([self.output_range("actor", index) for index in _mean_first(outputs)])
+        warn_unless_free("actor", found[:width], "a mean, to which SAC applies its own tanh")
+        if (found.low[width:] >= 0).any():
+            warn_unless_free("actor", found[width:], "the log of a standard deviation")
 
-def _side_by_side(outputs: Any) -> Tensor:
-    if isinstance(outputs, dict):
-        outputs = [
-            outputs[key] for key in sorted(outputs, key=lambda key: "std" in key or "sigma" in key or "scale" in key)
-        ]
-    parts = list(map(flat, keras.tree.flatten(outputs)))
+
+def _mean_first(outputs: Nest) -> list[int]:
+    """An order of the flattened outputs."""
+    names = [str(path) for path, _ in keras.tree.flatten_with_path(outputs)]
+    return sorted(range(len(names)), key=lambda i: any(word in names[i] for word in ("std", "sigma", "scale")))
+
+
+def _side_by_side(outputs: Nest) -> Tensor:
+    parts = [flat(keras.tree.flatten(outputs)[index]) for index in _mean_first(outputs)]
     return parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=1)

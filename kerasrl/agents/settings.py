@@ -1,14 +1,16 @@
-"""Constructor arguments as checked attributes, and the config that they make."""
+"""Constructor arguments as checked attributes."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import keras
-import numpy as np
 
 from kerasrl import _checks
-from kerasrl._schedules import or_schedule, value_at
-from kerasrl.envs import spaces
+from kerasrl._schedules import Schedule, or_schedule
+from kerasrl._types import Tensor
+
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 class Setting:
@@ -24,28 +26,43 @@ class Setting:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, agent: Any, owner: type | None = None) -> Any:
+    def __get__(self, agent: keras.Model | None, owner: type | None = None) -> Any:
         try:
             return self if agent is None else agent.__dict__[self._name]
         except KeyError:
             raise AttributeError(self._name) from None
 
-    def __set__(self, agent: Any, value: Any) -> None:
+    def __set__(self, agent: keras.Model, value: object) -> None:
         if self._fixed and agent.built:
             raise ValueError(f"`{self._name}` cannot change once the agent is built. Make a new agent.")
-        vars(agent)[self._name] = self._check(self._name, value)
-        self._changed(agent)
+        before, value = vars(agent).get(self._name), self._check(self._name, value)
+        vars(agent)[self._name] = value
+        agent._assignments.note(self._name, shapes_networks=self._fixed)
+        if self._selects_other_code(before, value):
+            agent._compiler.forget()
 
-    def _changed(self, agent: Any) -> None:
-        agent._runtime.functions.clear()
+    def _selects_other_code(self, before: object, value: object) -> bool:
+        return before is not value and not (isinstance(value, int | float) and before == value)
 
 
 class Live(Setting):
-    """A setting whose values reach compiled code as arguments, so that it can change mid-run for free."""
+    """A setting whose values reach compiled code as arguments, so that it can change mid-run for free.
 
-    def _changed(self, agent: Any) -> None:
-        if agent._runtime.constructed:
-            agent._state.assigned.add(self._name)
+    Args:
+        schedule_of: Finds the number or the schedule in a value.
+    """
+
+    def __init__(self, check: _checks.Check, schedule_of: Callable[[Any], Schedule] = lambda value: value) -> None:
+        super().__init__(check)
+        self.schedule_of = schedule_of
+
+    def present(self, agent: keras.Model) -> Tensor:
+        """A float, or inside compiled code a tensor."""
+        return agent._clock.present(self._name, self.schedule_of(vars(agent)[self._name]))
+
+    def _selects_other_code(self, before: object, value: object) -> bool:
+        # A word such as "auto" does, where a number only feeds the same code.
+        return isinstance(before, str) != isinstance(value, str)
 
 
 class Scheduled(Live):
@@ -54,46 +71,48 @@ class Scheduled(Live):
     def __init__(self, check: _checks.Check) -> None:
         super().__init__(or_schedule(check))
 
-    def __set__(self, agent: Any, value: Any) -> None:
-        # A word such as "auto" selects other code, where a number only feeds the same code.
-        if isinstance(value, str) != isinstance(vars(agent).get(self._name), str):
-            agent._runtime.functions.clear()
-        super().__set__(agent, value)
-
-    def __get__(self, agent: Any, owner: type | None = None) -> Any:
+    def __get__(self, agent: keras.Model | None, owner: type | None = None) -> Any:
         source = super().__get__(agent, owner)
-        if agent is None or isinstance(source, str):
-            return source
-        traced = agent._runtime.traced
-        return traced[self._name] if traced else value_at(source, agent._state.steps)
+        return source if agent is None or isinstance(source, str) else self.present(agent)
 
 
 @functools.cache
-def setting_names(cls: type, kind: type = Setting) -> tuple[str, ...]:
-    return tuple(name for name in dir(cls) if isinstance(getattr(cls, name, None), kind))
+def settings_of(cls: type, kind: type[Setting] = Setting) -> dict[str, Any]:
+    return {name: setting for name in dir(cls) if isinstance(setting := getattr(cls, name, None), kind)}
+
+
+def schedules(cls: type, values: Mapping[str, object]) -> dict[str, Schedule]:
+    """The number or the schedule behind each live setting, from an agent's `vars`."""
+    live = settings_of(cls, Live).items()
+    return {name: setting.schedule_of(values[name]) for name, setting in live if not isinstance(values[name], str)}
 
 
 class AgentType(type):
     """Records a constructor's arguments, and builds the agent once all of its `__init__`s have run."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: object, **kwargs: object) -> Any:
         agent = super().__call__(*args, **kwargs)
-        agent._constructed(args, kwargs)
+        agent._finish_construction(args, kwargs)
         return agent
 
 
-def serialize(name: str, value: Any) -> Any:
-    if name in ("observation_space", "action_space"):
-        return None if value is None else spaces.to_config(value, name)
-    return keras.saving.serialize_keras_object(value.item() if isinstance(value, np.generic) else value)
+def takes_every_setting(constructor: Constructor) -> Constructor:
+    """Marks a constructor to which a config can pass all settings. Another gets only what it was called with."""
+    vars(constructor)["takes_every_setting"] = True
+    return constructor
 
 
-def deserialize(name: str, value: Any, custom_objects: Any) -> Any:
-    if name in ("observation_space", "action_space"):
-        return None if value is None else spaces.from_config(value)
-    return keras.saving.deserialize_keras_object(value, custom_objects)
-
-
-def activation(name: str, value: Any) -> Any:
+def activation(name: str, value: object) -> object:
+    if isinstance(value, type):
+        raise TypeError(f'Expected `{name}` to be like "relu" or `{value.__name__}()`. Received the class itself.')
     keras.activations.get(value)
     return value
+
+
+def refuse_beside(network: str, **others: object) -> None:
+    """Refuses settings that shape a default network, where the user brought the whole `network`."""
+    if clashes := [f"`{name}`" for name, value in others.items() if value]:
+        raise ValueError(
+            f"{network} replaces the default layers, so it cannot be combined with {', '.join(clashes)}. Pass "
+            "your layers as `encoder` instead, without their last one, and the agent adds its own heads."
+        )

@@ -7,11 +7,11 @@ import keras
 from keras import ops
 
 from kerasrl import _checks
-from kerasrl.agents.algorithm import Batch, Logs
+from kerasrl._schedules import Schedule
+from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.ddpg import DDPG
-from kerasrl.agents.settings import Scheduled, Setting
+from kerasrl.agents.settings import Scheduled, Setting, takes_every_setting
 from kerasrl.ops import weighted_mean
-from kerasrl.ops.losses import Tensor
 
 # The paper clips the target's noise at 0.5 for a standard deviation of 0.2.
 _NOISE_CLIP = 2.5
@@ -38,42 +38,43 @@ class TD3(DDPG):
         **kwargs: See `DDPG`.
     """
 
-    _HAS_TWIN = True
+    has_twin_critic = True
 
     policy_delay = Setting(_checks.count)
     target_noise = Scheduled(_checks.non_negative)
     cloning_weight = Setting(_checks.non_negative)
 
+    @takes_every_setting
     def __init__(
-        self, *, policy_delay: int = 2, target_noise: Any = 0.2, cloning_weight: float = 0.0, **kwargs: Any
+        self, *, policy_delay: int = 2, target_noise: Schedule = 0.2, cloning_weight: float = 0.0, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.policy_delay, self.target_noise, self.cloning_weight = policy_delay, target_noise, cloning_weight
 
     def train_step(self, data: Batch) -> Logs:
         following = data["next_observation"]
-        logs = self._update_critics(
-            data, self._lowest_value(self._target_critics, following, self._smoothed(following))
-        )
+        logs = self.fit_critics(data, self.lowest_value(following, self._smoothed(following), target=True))
         due = (self.updates + 1) % self.policy_delay == 0
         actor_loss = self.minimize(
-            self.actor_optimizer, self._actor_variables(), lambda: self._actor_loss(data), when=due
+            self.actor_optimizer, self.actor_only_variables(), lambda: self._policy_loss(data), when=due
         )
         self.update_targets(when=(self.updates + 1) % math.lcm(self.policy_delay, self.target_update_period) == 0)
         # NaN keeps the skipped updates out of the mean.
         return {"loss": logs["critic_loss"] + actor_loss, "actor_loss": ops.where(due, actor_loss, math.nan), **logs}
 
-    def _actor_loss(self, data: Batch) -> Tensor:
+    def _policy_loss(self, data: Batch) -> Tensor:
+        action = self.action_by(self.actor, data["observation"], training=True)
+        value = self.value_by(self.critic, data["observation"], action)
         if not self.cloning_weight:
-            return super()._actor_loss(data)
-        action = self._action_of(self.actor, data["observation"], training=True)
-        value = self._value_of(self.critic, data["observation"], action)
+            return -weighted_mean(value, data["weight"])
         # Values are scaled to size 1, so that one weight suits rewards of any size.
         value /= ops.stop_gradient(weighted_mean(ops.abs(value), ops.sign(data["weight"]))) + 1e-8
-        distance = ops.mean(ops.square(self._range.to_unit(action) - self._range.to_unit(data["action"])), axis=1)
+        units = self.actor_range()
+        distance = ops.mean(ops.square(units.to_unit(action) - units.to_unit(data["action"])), axis=1)
         return weighted_mean(self.cloning_weight * distance - value, data["weight"])
 
-    def _smoothed(self, observation: Any) -> Tensor:
-        action = self._range.to_unit(self._action_of(self.target_actor, observation))
-        noise = ops.clip(self._noise_like(action), -_NOISE_CLIP, _NOISE_CLIP)
-        return self._range.from_unit(ops.clip(action + self.target_noise * noise, -1.0, 1.0))
+    def _smoothed(self, observation: Nest) -> Tensor:
+        units = self.actor_range()
+        action = units.to_unit(self.action_by(self.target_actor, observation))
+        noise = ops.clip(self.normal_like(action), -_NOISE_CLIP, _NOISE_CLIP)
+        return units.from_unit(ops.clip(action + self.target_noise * noise, -1.0, 1.0))

@@ -4,7 +4,7 @@ Functions that may change variables take `state`, every Keras variable that they
 to carry the changes out; TensorFlow ignores it.
 """
 
-import importlib
+from typing import TYPE_CHECKING
 
 import keras
 
@@ -14,7 +14,10 @@ if keras.backend.backend() not in ("tensorflow", "jax"):
         "Set KERAS_BACKEND=tensorflow before you import Keras."
     )
 
-_active = importlib.import_module(f"kerasrl.backend.on_{keras.backend.backend()}")
+if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
+    from kerasrl.backend import on_tensorflow as _active
+else:
+    from kerasrl.backend import on_jax as _active
 
 Devices = _active.Devices
 Function = _active.Function
@@ -23,7 +26,9 @@ apply = _active.apply
 argmax = _active.argmax
 gradients = _active.gradients
 loop = _active.loop
+reader = _active.reader
 replica = _active.replica
+require_usual_settings = _active.require_usual_settings
 total = _active.total
 when = _active.when
 has_accelerator = _active.has_accelerator

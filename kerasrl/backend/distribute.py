@@ -6,13 +6,14 @@ its replica's share, so the summed gradients are those of one device with the wh
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-Step = Callable[[dict[str, Any]], dict[str, Any]]
+from kerasrl._types import Batch, Logs, Nest, Tensor
+
+Step = Callable[[Batch], Logs]
 
 
 class Devices:
@@ -22,10 +23,10 @@ class Devices:
         self._strategy = tf.distribute.get_strategy()
         self.distributed: bool = tf.distribute.has_strategy()
 
-    def scope(self) -> Any:
+    def scope(self) -> contextlib.AbstractContextManager[object]:
         return self._strategy.scope() if self.distributed else contextlib.nullcontext()
 
-    def require_own(self, variables: Sequence[Any]) -> None:
+    def require_own(self, variables: Sequence[keras.Variable]) -> None:
         made_here = self._strategy.extended.variable_created_in_scope
         if strangers := [variable.path for variable in variables if not made_here(variable.value)]:
             raise ValueError(
@@ -33,25 +34,25 @@ class Devices:
                 "Make the agent, its networks and its optimizers in one `strategy.scope()`."
             )
 
-    def run(self, step: Step, data: dict[str, Any]) -> dict[str, Any]:
+    def run(self, step: Step, data: Batch) -> Logs:
         """The logs of `step(data)`: a scalar is averaged over the replicas, and the rows of others are joined."""
         if not self.distributed:
             return step(data)
         strategy, rows = self._strategy, data["weight"].shape[0]
         size = -(-rows // strategy.num_replicas_in_sync)
 
-        def shard(context: Any) -> dict[str, Any]:
+        def shard(context: tf.distribute.experimental.ValueContext) -> Batch:
             index = np.arange(size) + size * context.replica_id_in_sync_group
             part = keras.tree.map_structure(lambda x: tf.gather(x, np.minimum(index, rows - 1)), data)
             return {**part, "weight": tf.transpose(tf.transpose(part["weight"]) * (index < rows))}
 
-        def join(value: Any) -> Any:
+        def join(value: Tensor) -> Tensor:
             parts = [tf.cast(part, tf.float32) for part in strategy.experimental_local_results(value)]
             return tf.concat(parts, 0)[:rows] if parts[0].shape.rank else tf.add_n(parts) / len(parts)
 
         names: list[str] = []
 
-        def ordered(part: dict[str, Any]) -> list[Any]:
+        def ordered(part: Batch) -> list[Tensor]:
             logs = step(part)
             names[:] = logs
             return list(logs.values())
@@ -60,18 +61,20 @@ class Devices:
         return dict(zip(names, map(join, values)))
 
 
-def replica() -> tuple[Any, int]:
+def replica() -> tuple[Tensor, int]:
     """Which replica this code runs on, and of how many."""
     context = tf.distribute.get_replica_context()
     return (context.replica_id_in_sync_group, context.num_replicas_in_sync) if context else (0, 1)
 
 
-def total(value: Any) -> Any:
+def total(value: Tensor) -> Tensor:
     """The sum of `value` over the replicas."""
     return value if replica()[1] == 1 else tf.distribute.get_replica_context().all_reduce("SUM", value)
 
 
-def keep_if(condition: Any, fn: Callable[[], Any], otherwise: Callable[[], Any], state: Sequence[Any]) -> Any:
+def keep_if(
+    condition: Tensor, fn: Callable[[], Nest], otherwise: Callable[[], Nest], state: Sequence[keras.Variable]
+) -> Nest:
     """In place of `tf.cond`, inside which replicas cannot exchange gradients: runs `fn`, and may undo it."""
     before = [tf.identity(variable.value) for variable in state]
     with tf.control_dependencies(before):

@@ -6,7 +6,7 @@ the very graph that TensorFlow would run, so it serves any layer or `policy` tha
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,13 +23,15 @@ Instruction = tuple[Callable[..., Any], list[int], int]
 
 
 class NumpyProgram:
-    """A concrete function of `(scalars, *batches)`. Raises `Untranslatable` if NumPy cannot stand in for it.
+    """A concrete function of `fixed` arrays that `bind` takes, and then of batches.
+
+    Raises `Untranslatable` if NumPy cannot stand in for it.
 
     Attributes:
         handles: The handle and dtype of each variable whose value `bind` needs.
     """
 
-    def __init__(self, concrete: Any) -> None:
+    def __init__(self, concrete: Any, fixed: int) -> None:
         graph = concrete.graph
         count = len(graph.inputs) - len(concrete.captured_inputs)
         self.handles: list[tuple[Any, Any]] = []
@@ -39,19 +41,19 @@ class NumpyProgram:
         self._stages: list[int] = []
         self._code: tuple[list[Instruction], ...] = ([], [], [])
         self._captured = {t.name: c for t, c in zip(graph.inputs[count:], concrete.captured_inputs)}
-        self._slots = {t.name: self._slot(None, 2 if i else 1) for i, t in enumerate(graph.inputs[:count])}
+        self._slots = {t.name: self._slot(None, 1 if i < fixed else 2) for i, t in enumerate(graph.inputs[:count])}
         self._seen: dict[Any, int] = {}
         self._size = 0
         for op in _needed(graph):
             self._add(op)
         self._outputs = [self._slots[tensor.name] for tensor in graph.outputs]
-        self._batches = slice(1, count)
+        self._batches = slice(fixed, count)
         _execute(self._code[0], self._values)
         del self._captured, self._slots, self._seen
 
-    def bind(self, scalars: np.ndarray, weights: list[np.ndarray]) -> Callable[..., list[np.ndarray]]:
+    def bind(self, fixed: Sequence[np.ndarray], weights: list[np.ndarray]) -> Callable[..., list[np.ndarray]]:
         values, code, outputs, batches = self._values.copy(), self._code[2], self._outputs, self._batches
-        values[0] = scalars
+        values[: batches.start] = fixed
         for slot, weight in zip(self._weights, weights):
             values[slot] = weight
         _execute(self._code[1], values)

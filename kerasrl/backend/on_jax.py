@@ -1,7 +1,9 @@
 """The JAX backend. Variables live in a `keras.StatelessScope` while a function is traced."""
 
 import contextlib
+import importlib
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +11,8 @@ import jax
 import keras
 import numpy as np
 
+from kerasrl._types import Nest, Tensor
 from kerasrl.backend import private
-from kerasrl.backend.jax_host_flow import HostFlow
 from kerasrl.backend.padding import on_powers_of_two
 
 # Keras's LossScaleOptimizer assigns variables inside `ops.cond`, which JAX does not allow.
@@ -27,13 +29,13 @@ class Devices:
         if "tensorflow" in sys.modules and sys.modules["tensorflow"].distribute.has_strategy():
             raise ValueError("A `tf.distribute` strategy needs the TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
 
-    def scope(self) -> Any:
+    def scope(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def require_own(self, variables: Sequence[Any]) -> None:
+    def require_own(self, variables: Sequence[keras.Variable]) -> None:
         pass
 
-    def run(self, step: Callable[[Any], Any], data: Any) -> Any:
+    def run(self, step: Callable[[Nest], Nest], data: Nest) -> Nest:
         return step(data)
 
 
@@ -41,7 +43,7 @@ def replica() -> tuple[int, int]:
     return 0, 1
 
 
-def total(value: Any) -> Any:
+def total(value: Tensor) -> Tensor:
     return value
 
 
@@ -49,17 +51,27 @@ def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
-def argmax(values: Any) -> Any:
+def require_usual_settings() -> None:
+    pass
+
+
+def reader(variables: Sequence[keras.Variable]) -> Callable[[], Arrays]:
+    return lambda: [np.asarray(variable.value) for variable in variables]
+
+
+def argmax(values: Tensor) -> Tensor:
     return jax.numpy.argmax(values, axis=-1)
 
 
-def gradients(fn: Callable[[], Any], variables: Sequence[Any], state: Sequence[Any]) -> tuple[Any, list[Any]]:
+def gradients(
+    fn: Callable[[], Nest], variables: Sequence[keras.Variable], state: Sequence[keras.Variable]
+) -> tuple[Nest, list[Tensor]]:
     """For `loss, aux = fn()`: `aux`, and the gradients of `loss`."""
     chosen = {id(variable) for variable in variables}
     others = [variable for variable in state if id(variable) not in chosen]
     fixed = _values(others)
 
-    def loss_of(values: list[Any]) -> Any:
+    def loss_of(values: list[Tensor]) -> Nest:
         (loss, aux), after = _run(fn, [*others, *variables], fixed + values)
         return loss, (aux, _changes(fixed, after))
 
@@ -69,11 +81,13 @@ def gradients(fn: Callable[[], Any], variables: Sequence[Any], state: Sequence[A
     return aux, grads
 
 
-def apply(optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+def apply(optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: Sequence[keras.Variable]) -> None:
     optimizer.apply(grads, variables)
 
 
-def loop(goes_on: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any, state: Sequence[Any]) -> Any:
+def loop(
+    goes_on: Callable[[Nest], Nest], body: Callable[[Nest], Nest], carry: Nest, state: Sequence[keras.Variable]
+) -> Nest:
     if not isinstance(goes_on(carry), jax.core.Tracer):
         while goes_on(carry):
             carry = body(carry)
@@ -87,7 +101,9 @@ def loop(goes_on: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any, 
     return carry
 
 
-def when(condition: Any, fn: Callable[[], Any], otherwise: Callable[[], Any], state: Sequence[Any]) -> Any:
+def when(
+    condition: Tensor, fn: Callable[[], Nest], otherwise: Callable[[], Nest], state: Sequence[keras.Variable]
+) -> Nest:
     if not isinstance(condition, jax.core.Tracer):
         return fn() if condition else otherwise()
     before = _values(state)
@@ -99,7 +115,7 @@ def when(condition: Any, fn: Callable[[], Any], otherwise: Callable[[], Any], st
 
     jax.eval_shape(probe)
 
-    def branch(function: Callable[[], Any]) -> Any:
+    def branch(function: Callable[[], Nest]) -> Nest:
         result, after = _run(function, state, before)
         return result, [after[index] for index in changed]
 
@@ -115,18 +131,20 @@ class Function:
     or "convolutions" only leaves the loops over convolutions to Python.
     """
 
-    def __init__(self, fn: Callable[[Any], Any], state: Sequence[Any], jit: bool | str, eager: bool) -> None:
-        def pure(values: list[Any], inputs: Any) -> Any:
+    def __init__(
+        self, fn: Callable[[Nest], Nest], state: Sequence[keras.Variable], jit: bool | str, eager: bool
+    ) -> None:
+        def pure(values: list[Tensor], inputs: Nest) -> Nest:
             outputs, after = _run(lambda: fn(inputs), state, values)
             return outputs, _changes(values, after)
 
         self._fn, self._state, self._eager = fn, state, eager
-        self._pure: Any = jax.jit(pure) if jit in (True, "auto") or has_accelerator() else HostFlow(pure)
+        self._pure: Any = jax.jit(pure) if jit in (True, "auto") or has_accelerator() else _WithHostFlow(pure)
 
-    def trace(self, inputs: Any) -> None:
+    def trace(self, inputs: Nest) -> None:
         self._pure.trace(_values(self._state), inputs)
 
-    def __call__(self, inputs: Any) -> Arrays:
+    def __call__(self, inputs: Nest) -> Arrays:
         if self._eager:
             return [np.asarray(tensor) for tensor in self._fn(jax.tree.map(jax.numpy.asarray, inputs))]
         outputs, changes = self._pure(_values(self._state), inputs)
@@ -135,33 +153,78 @@ class Function:
         return [np.asarray(tensor) for tensor in outputs]
 
 
+class _WithHostFlow:
+    """`HostFlow`, which reads JAX's traces. Where their form has changed, it is `jax.jit`, which is only slower."""
+
+    def __init__(self, pure: Callable[..., Nest]) -> None:
+        self._jitted = jax.jit(pure)
+        self._pure, self._flow = pure, None
+        self._works = True
+
+    def trace(self, *arguments: Nest) -> None:
+        self._attempt("trace", arguments)
+
+    def __call__(self, *arguments: Nest) -> Nest:
+        return self._attempt("__call__", arguments)
+
+    def _attempt(self, method: str, arguments: tuple[Nest, ...]) -> Nest:
+        if not self._works:
+            return getattr(self._jitted, method)(*arguments)
+        with contextlib.suppress(ImportError, AttributeError, TypeError, KeyError):
+            self._flow = self._flow or importlib.import_module("kerasrl.backend.jax_host_flow").HostFlow(self._pure)
+            return getattr(self._flow, method)(*arguments)
+        # If the fault is the function's own, this raises it again.
+        result = getattr(self._jitted, method)(*arguments)
+        warnings.warn("This JAX has changed its traces, so convolutions on a CPU learn more slowly.", stacklevel=1)
+        self._works = False
+        return result
+
+
 class Inference:
-    """Compiles `fn(scalars, *batches)`, which changes no variable. Batches are padded to a power of two."""
+    """Compiles `fn(fixed, batches)`, which changes no weight. Batches are padded to a power of two."""
 
     def __init__(
-        self, fn: Callable[..., Any], example: Arrays, state: Sequence[Any], jit: bool | str, eager: bool
+        self,
+        fn: Callable[..., Nest],
+        fixed: Sequence[np.ndarray],
+        example: Arrays,
+        state: Sequence[keras.Variable],
+        jit: bool | str,
+        eager: bool,
     ) -> None:
-        def pure(values: list[Any], *inputs: Any) -> Any:
-            return _run(lambda: fn(*inputs), state, values)[0]
+        def pure(values: list[Tensor], fixed: Sequence[Tensor], batches: Sequence[Tensor]) -> Nest:
+            outputs, after = _run(lambda: fn(fixed, batches), state, values)
+            return outputs, _changes(values, after)
 
         self._state, self._pure = state, pure if eager else jax.jit(pure)
 
-    def bind(self, scalars: np.ndarray) -> Callable[..., Arrays]:
+    def bind(self, fixed: Sequence[np.ndarray]) -> Callable[..., Arrays]:
         """A function of the batches alone, good until a variable changes."""
-        values = _values(self._state)
-        return on_powers_of_two(lambda *batches: [np.array(t) for t in self._pure(values, scalars, *batches)])
+        values, fixed = _values(self._state), tuple(fixed)
+
+        def call(*batches: np.ndarray) -> Arrays:
+            outputs, changes = self._pure(values, fixed, batches)
+            # The seeds of layers that draw noise in every call.
+            for index, value in changes.items():
+                values[index] = value
+                private.replace_jax_value(self._state[index], value)
+            return [np.array(tensor) for tensor in outputs]
+
+        return on_powers_of_two(call)
 
 
-def _values(variables: Sequence[Any]) -> list[Any]:
+def _values(variables: Sequence[keras.Variable]) -> list[Tensor]:
     return [variable.value for variable in variables]
 
 
-def _assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
+def _assign(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
     for variable, value in zip(variables, values):
         variable.assign(value)
 
 
-def _run(fn: Callable[[], Any], variables: Sequence[Any], values: Sequence[Any]) -> tuple[Any, list[Any]]:
+def _run(
+    fn: Callable[[], Nest], variables: Sequence[keras.Variable], values: Sequence[Tensor]
+) -> tuple[Nest, list[Tensor]]:
     """The result of `fn` with the variables at these values, and their values afterwards."""
     with keras.StatelessScope(list(zip(variables, values))) as scope:
         start = [scope.get_current_value(variable) for variable in variables]
@@ -170,5 +233,5 @@ def _run(fn: Callable[[], Any], variables: Sequence[Any], values: Sequence[Any])
     return result, [given if new is old else new for given, old, new in zip(values, start, after)]
 
 
-def _changes(before: Sequence[Any], after: Sequence[Any]) -> dict[int, Any]:
+def _changes(before: Sequence[Tensor], after: Sequence[Tensor]) -> dict[int, Nest]:
     return {index: new for index, (old, new) in enumerate(zip(before, after)) if new is not old}

@@ -2,20 +2,22 @@
 
 import contextvars
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from kerasrl._types import Nest, Tensor
 from kerasrl.backend import distribute, private
 from kerasrl.backend.numpy_program import NumpyProgram, Untranslatable
 from kerasrl.backend.padding import on_powers_of_two
 
 SCALES_LOSS = True
 Arrays = list[np.ndarray]
-Devices, replica, total = distribute.Devices, distribute.replica, distribute.total
+Devices = distribute.Devices
+replica: Callable[[], tuple[Tensor, int]] = distribute.replica
+total: Callable[[Tensor], Tensor] = distribute.total
 _XLA_REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
 # Up to this many, XLA runs a CNN up to four times as fast. Beyond, it gains nothing.
 _FEW_ROWS = 16
@@ -26,12 +28,30 @@ def has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
 
-def argmax(values: Any) -> Any:
+def require_usual_settings() -> None:
+    if not tf.executing_eagerly():
+        raise RuntimeError(
+            "kerasrl needs eager execution, as Keras 3 does. Remove the call of `tf.compat.v1.disable_eager_execution` "
+            "or `disable_v2_behavior`, and do not make or fit an agent inside a `tf.function`."
+        )
+
+
+def reader(variables: Sequence[keras.Variable]) -> Callable[[], Arrays]:
+    """A quick way to read these variables' present values."""
+    values = [variable.value for variable in variables]
+    if tf.distribute.has_strategy():
+        return lambda: [value.numpy() for value in values]
+    return private.direct_read([(value.handle, value.dtype) for value in values])
+
+
+def argmax(values: Tensor) -> Tensor:
     """Along the last axis. Keras's adds six ops to rank -0.0 below 0.0, which LiteRT and ONNX do not have."""
     return tf.argmax(values, axis=-1, output_type=tf.int32)
 
 
-def gradients(fn: Callable[[], Any], variables: Sequence[Any], state: Sequence[Any]) -> tuple[Any, list[Any]]:
+def gradients(
+    fn: Callable[[], Nest], variables: Sequence[keras.Variable], state: Sequence[keras.Variable]
+) -> tuple[Nest, list[Tensor]]:
     """For `loss, aux = fn()`: `aux`, and the gradients of `loss`."""
     watched = [variable.value for variable in variables]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -42,7 +62,7 @@ def gradients(fn: Callable[[], Any], variables: Sequence[Any], state: Sequence[A
     return aux, tape.gradient(loss, watched)
 
 
-def apply(optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+def apply(optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: Sequence[keras.Variable]) -> None:
     """`optimizer.apply`. Where a `Function` leaves convolutions to TensorFlow, XLA still fuses this step."""
     if _fuses_optimizers.get() and all(isinstance(grad, tf.Tensor) for grad in grads):
         tf.function(lambda flat: optimizer.apply(flat, variables), jit_compile=True, autograph=False)(list(grads))
@@ -50,11 +70,15 @@ def apply(optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> Non
         optimizer.apply(grads, variables)
 
 
-def loop(goes_on: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any, state: Sequence[Any]) -> Any:
+def loop(
+    goes_on: Callable[[Nest], Nest], body: Callable[[Nest], Nest], carry: Nest, state: Sequence[keras.Variable]
+) -> Nest:
     return tf.while_loop(goes_on, lambda value: [body(value)], [carry], parallel_iterations=1)[0]
 
 
-def when(condition: Any, fn: Callable[[], Any], otherwise: Callable[[], Any], state: Sequence[Any]) -> Any:
+def when(
+    condition: Tensor, fn: Callable[[], Nest], otherwise: Callable[[], Nest], state: Sequence[keras.Variable]
+) -> Nest:
     if replica()[1] > 1:
         return distribute.keep_if(condition, fn, otherwise, state)
     return tf.cond(tf.convert_to_tensor(condition), fn, otherwise)
@@ -67,18 +91,20 @@ class Function:
     `jit="convolutions"` likewise, but for optimizer steps alone.
     """
 
-    def __init__(self, fn: Callable[[Any], Any], state: Sequence[Any], jit: bool | str, eager: bool) -> None:
+    def __init__(
+        self, fn: Callable[[Nest], Nest], state: Sequence[keras.Variable], jit: bool | str, eager: bool
+    ) -> None:
         self._fn, self._jit, self._eager = fn, jit, eager
-        self._traces: dict[Any, Any] = {}
+        self._traces: dict[object, private.DirectCall] = {}
         self._proven = isinstance(jit, bool)
 
-    def trace(self, inputs: Any) -> None:
-        self._traced(inputs, keras.tree.flatten(inputs))
+    def trace(self, inputs: Nest) -> None:
+        self._traced(inputs, _arrays(inputs))
 
-    def __call__(self, inputs: Any) -> Arrays:
+    def __call__(self, inputs: Nest) -> Arrays:
+        arrays = _arrays(inputs)
         if self._eager:
-            return [np.asarray(tensor) for tensor in self._fn(keras.tree.map_structure(tf.constant, inputs))]
-        arrays = keras.tree.flatten(inputs)
+            return [np.asarray(tensor) for tensor in self._fn(_filled(inputs, map(tf.constant, arrays)))]
         call = self._traced(inputs, arrays)
         try:
             outputs = call(arrays)
@@ -92,69 +118,92 @@ class Function:
         self._proven = True
         return [tensor.numpy() for tensor in outputs]
 
-    def _traced(self, inputs: Any, arrays: Arrays) -> Any:
+    def _traced(self, inputs: Nest, arrays: Arrays) -> private.DirectCall:
         key = tuple([(array.shape, array.dtype) for array in arrays])
         if key not in self._traces:
-            structure = keras.tree.map_structure(lambda _: 0, inputs)
-            fn = self._fn
+            fn, structure = self._fn, _filled(inputs, [0] * len(arrays))
             specs = [tf.TensorSpec(array.shape, array.dtype) for array in arrays]
             context, whole = contextvars.copy_context(), self._jit in (True, "auto")
             context.run(_fuses_optimizers.set, self._jit == "convolutions")
-            concrete = context.run(_trace, lambda *flat: fn(keras.tree.pack_sequence_as(structure, flat)), specs, whole)
+            concrete = context.run(_trace, lambda *flat: fn(_filled(structure, flat)), specs, whole)
             self._traces[key] = private.direct_call(concrete)
         return self._traces[key]
 
 
-class Inference:
-    """Compiles `fn(scalars, *batches)`, which changes no variable, once for batches of every size.
+def _arrays(nest: Nest) -> Arrays:
+    return [leaf for leaf in keras.tree.flatten(nest) if leaf is not None]
 
-    A small network runs as a `NumpyProgram`, since calling TensorFlow would take ten times as long. Any other
+
+def _filled(nest: Nest, values: Iterable[object]) -> Nest:
+    """`nest` with these in place of its arrays."""
+    remaining = iter(values)
+    return keras.tree.pack_sequence_as(
+        nest, [leaf if leaf is None else next(remaining) for leaf in keras.tree.flatten(nest)]
+    )
+
+
+class Inference:
+    """Compiles `fn(fixed, batches)`, which changes no variable, once for batches of every size.
+
+    A small network runs as a `NumpyProgram`, since calling TensorFlow would take ten times as long. Nest other
     runs with XLA on a few rows, where `jit` and its ops allow, and otherwise as a plain graph.
     """
 
     def __init__(
-        self, fn: Callable[..., Any], example: Arrays, state: Sequence[Any], jit: bool | str, eager: bool
+        self,
+        fn: Callable[..., Nest],
+        fixed: Sequence[np.ndarray],
+        example: Arrays,
+        state: Sequence[keras.Variable],
+        jit: bool | str,
+        eager: bool,
     ) -> None:
         self._fn, self._eager = fn, eager
         self.program: NumpyProgram | None = None
-        self._fused: Any = None
+        self._fused: private.DirectCall | None = None
         if eager:
             return
-        scalars, *batches = example
-        specs = [tf.TensorSpec(scalars.shape, scalars.dtype)]
-        specs += [tf.TensorSpec((None, *batch.shape[1:]), batch.dtype) for batch in batches]
-        concrete = _trace(fn, specs, jit=False)
+        specs = [tf.TensorSpec(array.shape, array.dtype) for array in fixed]
+        specs += [tf.TensorSpec((None, *batch.shape[1:]), batch.dtype) for batch in example]
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            return fn(tensors[: len(fixed)], tensors[len(fixed) :])
+
+        concrete = _trace(flat, specs, jit=False)
         self._call = private.direct_call(concrete)
         try:
-            self.program = NumpyProgram(concrete)
-        except Untranslatable:
+            self.program = NumpyProgram(concrete, len(fixed))
+        except (Untranslatable, AttributeError):
+            # The second, if a graph is no longer made as the translator expects.
             if jit:
-                self._fused = private.direct_call(_trace(fn, specs, jit=True))
+                self._fused = private.direct_call(_trace(flat, specs, jit=True))
                 try:
-                    self._fused(example)
+                    self._fused([*fixed, *example])
                 except _XLA_REFUSALS:
                     self._fused = None
             return
-        handles = self.program.handles
-        self._read = private.direct_read(*map(list, zip(*handles))) if handles else list
+        self._read = private.direct_read(self.program.handles)
 
-    def bind(self, scalars: np.ndarray) -> Callable[..., Arrays]:
+    def bind(self, fixed: Sequence[np.ndarray]) -> Callable[..., Arrays]:
         """A function of the batches alone, good until a variable changes."""
         if self._eager:
-            return lambda *batches: [np.asarray(t) for t in self._fn(*map(tf.constant, (scalars, *batches)))]
+            constants = list(map(tf.constant, fixed))
+            return lambda *batches: [np.asarray(t) for t in self._fn(constants, list(map(tf.constant, batches)))]
         if self.program is not None:
-            return self.program.bind(scalars, self._read())
+            return self.program.bind(fixed, self._read())
 
-        def on_arrays(call: Any) -> Callable[..., Arrays]:
-            return lambda *batches: [tensor.numpy() for tensor in call((scalars, *batches))]
+        def on_arrays(call: private.DirectCall) -> Callable[..., Arrays]:
+            return lambda *batches: [tensor.numpy() for tensor in call((*fixed, *batches))]
 
         plain = on_arrays(self._call)
         few = on_powers_of_two(on_arrays(self._fused)) if self._fused else plain
         return lambda *batches: (few if len(batches[0]) <= _FEW_ROWS else plain)(*batches)
 
 
-def _trace(fn: Callable[..., Any], specs: Sequence[tf.TensorSpec], jit: bool) -> Any:
-    def flat(*tensors: Any) -> list[Any]:
+def _trace(
+    fn: Callable[..., Nest], specs: Sequence[tf.TensorSpec], jit: bool
+) -> tf.types.experimental.ConcreteFunction:
+    def flat(*tensors: Tensor) -> list[Tensor]:
         return [tf.convert_to_tensor(output) for output in fn(*tensors)]
 
     return tf.function(flat, jit_compile=jit, autograph=False).get_concrete_function(*specs)

@@ -1,43 +1,105 @@
 """Every private name of Keras and TensorFlow that kerasrl uses. `test_private.py` pins each one."""
 
+import contextlib
+import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
+
+from kerasrl._types import Nest, Tensor
+
+DirectCall = Callable[[Sequence[np.ndarray]], list[Tensor]]
 
 # The files in a `BackupAndRestore` folder.
 BACKUP_WEIGHTS = "latest.weights.h5"
 BACKUP_EPOCH = "training_metadata.json"
+LEARNING_RATE_SOURCE = "_learning_rate"
 
 
-def learning_rate_source(optimizer: Any) -> Any:
+def learning_rate_source(optimizer: keras.Optimizer) -> object:
     """An optimizer's schedule, where `learning_rate` gives only its present value."""
-    return optimizer._learning_rate
+    return getattr(optimizer, LEARNING_RATE_SOURCE)
 
 
-def metric_direction(metric: Any) -> str:
+def metric_direction(metric: keras.Metric) -> str:
     return "max" if getattr(metric, "_direction", None) == "up" else "min"
 
 
-def inner_layers(layer: Any) -> list[Any]:
+def inner_layers(layer: keras.Layer) -> list[keras.Layer]:
     """What `Model.layers` gives, for any layer."""
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
-def producer(tensor: Any) -> tuple[Any, Sequence[Any], dict[str, Any], int]:
+def producer(tensor: keras.KerasTensor) -> tuple[keras.Operation, Sequence[Nest], dict[str, Nest], int]:
     """The layer or op that made a symbolic tensor, its arguments, and which of its outputs the tensor is."""
     operation, node, index = tensor._keras_history
     arguments = operation._inbound_nodes[node].arguments
     return operation, arguments.args, arguments.kwargs, index
 
 
-def replace_jax_value(variable: Any, value: Any) -> None:
+def is_in_archive(store: object) -> bool:
+    """Whether the store that Keras gave a saving hook is a member of a `.keras` file."""
+    return getattr(store, "archive", None) is not None
+
+
+def undo_changes(layer: keras.Layer) -> Callable[[], None]:
+    """A function that gives an unbuilt layer back the attributes, layers and variables that it has now."""
+    attributes, tracker = dict(vars(layer)), layer._tracker
+    tracked = {name: list(store) for name, (_, store) in tracker.config.items()}
+
+    def undo() -> None:
+        vars(layer).clear()
+        vars(layer).update(attributes)
+        for name, (_, store) in tracker.config.items():
+            store[:] = tracked[name]
+            tracker.stored_ids[name] = set(map(id, store))
+        tracker.unlock()
+
+    return undo
+
+
+def replace_jax_value(variable: keras.Variable, value: Tensor) -> None:
     """`variable.assign` without its checks, which for a small agent outlast the update itself."""
     variable._value = value
+    if variable.value is not value:
+        variable.assign(value)
 
 
-def direct_call(concrete: Any) -> Callable[[Sequence[np.ndarray]], list[Any]]:
-    """Runs a concrete `tf.function` on arrays of its exact dtypes, in a fifth of the public call's time."""
+def direct_call(concrete: Any) -> DirectCall:
+    """Runs a concrete `tf.function` on arrays of its exact dtypes, in a fifth of the public call's time.
+
+    Where TensorFlow's private names are missing or act otherwise, it is the public call.
+    """
+    import tensorflow as tf
+
+    with contextlib.suppress(Exception):
+        if [float(output) for output in _private_call(_known_function())([np.array(2, np.float32)])] == [5, 6]:
+            return _private_call(concrete)
+    _warn_of_fallback()
+    return lambda arrays: list(concrete(*map(tf.constant, arrays)))
+
+
+def direct_read(variables: Sequence[tuple[Tensor, Any]]) -> Callable[[], list[np.ndarray]]:
+    """Reads variables, given as handles and dtypes, in one op and without copying. It falls back likewise."""
+    import tensorflow as tf
+
+    def public() -> list[np.ndarray]:
+        return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype).numpy() for handle, dtype in variables]
+
+    if not variables:
+        return public
+    with contextlib.suppress(Exception):
+        read = _private_read(variables)
+        if all(ours.tobytes() == theirs.tobytes() for ours, theirs in zip(read(), public(), strict=True)):
+            return read
+    _warn_of_fallback()
+    return public
+
+
+def _private_call(concrete: Any) -> DirectCall:
     from tensorflow.python.eager import context, execute
     from tensorflow.python.framework.ops import EagerTensor
 
@@ -46,21 +108,37 @@ def direct_call(concrete: Any) -> Callable[[Sequence[np.ndarray]], list[Any]]:
     name, captured, outputs = concrete.name, concrete.captured_inputs, len(concrete.outputs)
 
     # The default argument keeps the function alive, and so registered.
-    def call(arrays: Sequence[np.ndarray], _function: Any = concrete) -> list[Any]:
+    def call(arrays: Sequence[np.ndarray], _function: object = concrete) -> list[Tensor]:
         tensors = [EagerTensor(array, host) for array in arrays]
         return execute.quick_execute(name, outputs, tensors + captured, None, eager)
 
     return call
 
 
-def direct_read(handles: list[Any], dtypes: list[Any]) -> Callable[[], list[np.ndarray]]:
-    """Reads variables in one op and without copying, in a fifth of the time of a function that does so."""
+def _private_read(variables: Sequence[tuple[Tensor, Any]]) -> Callable[[], list[np.ndarray]]:
     from tensorflow.python.eager import context, execute
 
-    eager, attributes = context.context(), ("N", len(handles), "dtypes", [dtype.as_datatype_enum for dtype in dtypes])
+    eager, handles = context.context(), [handle for handle, _ in variables]
+    attributes = ("N", len(handles), "dtypes", [dtype.as_datatype_enum for _, dtype in variables])
 
     def read() -> list[np.ndarray]:
         tensors = execute.quick_execute("_ReadVariablesOp", len(handles), handles, attributes, eager)
         return [tensor._numpy() for tensor in tensors]
 
     return read
+
+
+@functools.cache
+def _known_function() -> object:
+    """`[x + 3, x * 3]`, where 3 is captured, as an agent's variables are."""
+    import tensorflow as tf
+
+    three = tf.constant(3.0)
+    return tf.function(lambda x: [x + three, x * three], autograph=False).get_concrete_function(tf.TensorSpec(()))
+
+
+def _warn_of_fallback() -> None:
+    message = (
+        "This TensorFlow has changed the calls that make short cycles quick. kerasrl uses its slower, public ones."
+    )
+    warnings.warn(message, stacklevel=1)

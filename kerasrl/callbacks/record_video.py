@@ -8,7 +8,7 @@ import keras
 
 from kerasrl import _checks
 from kerasrl.envs.make import is_instance
-from kerasrl.training.evaluation import own_global_randomness
+from kerasrl.fitting.evaluation import own_global_randomness
 
 
 class RecordVideo(keras.callbacks.Callback):

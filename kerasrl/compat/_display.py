@@ -7,7 +7,7 @@ import numpy as np
 
 from kerasrl.compat._means import Means
 from kerasrl.compat.callbacks import Callback
-from kerasrl.training.progress import Progress
+from kerasrl.fitting.progress import Progress
 
 
 class IntervalPrinter(Callback):

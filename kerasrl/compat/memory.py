@@ -1,4 +1,4 @@
-"""keras-rl's `rl.memory`: a window of observations in front of a `ReplayBuffer`."""
+"""keras-rl's `rl.memory`: a window of observations in front of a replay's store."""
 
 from collections import deque
 from typing import Any, NoReturn
@@ -7,10 +7,12 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl import _checks
+from kerasrl._types import Batch
 from kerasrl.compat._lacking import lacking
+from kerasrl.envs.extras import Extras
 from kerasrl.envs.interface import Interface
-from kerasrl.memory.replay import Batch, ReplayBuffer
 from kerasrl.memory.segment import Transitions
+from kerasrl.memory.store import Store
 
 __all__ = ["SequentialMemory"]
 
@@ -30,12 +32,11 @@ class SequentialMemory:
         self.window_length = _checks.count("window_length", window_length)
         self.ignore_episode_boundaries = _checks.flag("ignore_episode_boundaries", ignore_episode_boundaries)
         self._earlier: deque[np.ndarray] = deque(maxlen=self.window_length - 1)
-        self._replay = ReplayBuffer(self.limit)
-        self._interface: Interface | None = None
+        self._steps: Store | None = None
 
     @property
     def nb_entries(self) -> int:
-        return len(self._replay)
+        return 0 if self._steps is None else len(self._steps)
 
     def get_recent_state(self, current_observation: Any) -> np.ndarray:
         """The state that ends in this observation. The memory stays as it is."""
@@ -52,7 +53,8 @@ class SequentialMemory:
         self._earlier.append(_as_array(observation))
 
     def _end_episode(self) -> None:
-        self._replay._cut()
+        if self._steps is not None:
+            self._steps.cut()
         if not self.ignore_episode_boundaries:
             self._earlier.clear()
 
@@ -60,34 +62,32 @@ class SequentialMemory:
         self, state: np.ndarray, action: Any, reward: float, next_state: np.ndarray, terminated: bool, actions: Any
     ) -> None:
         """Adds one step of the open episode. `actions` is the space that `action` is from."""
-        interface = self._interface or self._bind(state, actions)
+        steps = self._bind(state, actions) if self._steps is None else self._steps
+        interface = steps.interface
         frame, next_frame = interface.frame(state), interface.frame(next_state)
         interface.check(frame)
         interface.check(next_frame)
         self._dtype: np.dtype = np.promote_types(self._dtype, next_state.dtype)
         action, ended = interface.actions.encode([action], 1), np.array([terminated])
-        self._replay._add(Transitions(frame, action, np.array([reward]), next_frame, ended, ended, np.zeros(1, int)))
+        steps.add(Transitions(frame, action, np.array([reward]), next_frame, ended, ended, np.zeros(1, int)))
 
     def _sample(self, batch_size: int) -> Batch:
         """As `ReplayBuffer.sample`, with `discount` 1 or 0, and states in the dtype that they came in."""
-        batch = self._replay.sample(batch_size)
+        if not self._steps:
+            raise ValueError("The memory is empty.")
+        # Each agent applies its own gamma, so a memory can pass between agents, or through pickle.
+        batch = self._steps.gather(self._rng.integers(len(self._steps), size=batch_size), gamma=1.0, n_step=1)
         for key in ("observation", "next_observation"):
             batch[key] = batch[key].astype(self._dtype, copy=False)
         return batch
 
-    def _bind(self, state: np.ndarray, actions: Any) -> Interface:
+    def _bind(self, state: np.ndarray, actions: Any) -> Store:
         # Not the first state's own dtype: many environments start from whole numbers and go on in fractions.
         pixels = state.dtype == np.uint8
         box = spaces.Box(0, 255, state.shape, np.uint8) if pixels else spaces.Box(-np.inf, np.inf, state.shape)
-        interface = Interface(box, actions)
-        self._replay._bind(interface, np.random.default_rng(np.random.randint(2**31 - 1)), _one_undiscounted_step)
-        self._interface, self._dtype = interface, state.dtype
-        return interface
-
-
-def _one_undiscounted_step() -> tuple[float, int]:
-    # Each agent applies its own gamma, so a memory can pass between agents, or through pickle.
-    return 1.0, 1
+        self._steps = Store(self.limit, Interface(box, actions), Extras({}))
+        self._rng, self._dtype = np.random.default_rng(np.random.randint(2**31 - 1)), state.dtype
+        return self._steps
 
 
 def _as_array(observation: Any) -> np.ndarray:

@@ -5,45 +5,100 @@ bounded dimension spans [-1, 1]. `decode` takes the array namespace (NumPy or `k
 acting and exports share it.
 """
 
-from typing import Any
+import warnings
+from types import ModuleType
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
 
+from kerasrl._types import Tensor
 from kerasrl.envs.observations import BadValue
 
 # Bounds such as float32's maximum stand for "no bound".
 _UNBOUNDED = 1e30
+# A logged action may lie outside a Box by this share of its width. Further out, it is probably in other units.
+_CLIPPED_SHARE = 0.1
 
 
-class DiscreteActions:
+class Actions(Protocol):
+    """One kind of action space.
+
+    Attributes:
+        shape, dtype: Of one action, as agents hold it.
+        width: The choices of all factors together, or a Box's dimensions.
+        noise_width: How many random numbers one exploring action takes.
+        sizes: The choices of each factor. A Box has none.
+        single: Whether the space is a Discrete, whose actions have no axis of factors.
+        binary: Whether it is a MultiBinary.
+        bounded: Whether each dimension or factor has two finite bounds.
+    """
+
+    space: Any
+    discrete: bool
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    width: int
+    noise_width: int
+    sizes: tuple[int, ...]
+    single: bool
+    binary: bool
+    bounded: np.ndarray
+
+    def decode(self, action: Tensor, xp: ModuleType = np) -> Tensor:
+        """A batch as the environment takes it, but for the dtype."""
+
+    def encode(self, action: object, rows: int) -> np.ndarray:
+        """The inverse of `decode`, which refuses what is not in the space."""
+
+    def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """What a distribution's `sample` takes."""
+
+    def random(self, rng: np.random.Generator, rows: int, mask: np.ndarray | None) -> np.ndarray:
+        """Uniform draws among the legal actions."""
+
+    def convert_mask(self, mask: object, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """One flag for each choice of each factor, from a flat array or from one array a factor."""
+        raise ValueError(f"Action masks apply to discrete actions. The action space is {self.space}.")
+
+    def check_mask(self, mask: np.ndarray, live: np.ndarray | None = None) -> None:
+        """Refuses a mask that leaves no action, in the `live` rows."""
+        return
+
+    def allows(self, mask: np.ndarray, action: np.ndarray) -> np.ndarray:
+        """Whether each row's action is legal."""
+        return np.ones(len(action), bool)
+
+
+class DiscreteActions(Actions):
     """Discrete, MultiDiscrete and MultiBinary actions: one or several factors, each a choice."""
 
     discrete = True
     dtype = np.dtype(np.int32)
 
     def __init__(self, space: Any) -> None:
-        self.space = space
+        self.space, self._space_shape = space, space.shape
         self.binary = isinstance(space, spaces.MultiBinary)
         self.single = isinstance(space, spaces.Discrete)
         sizes = np.full(space.shape, 2) if self.binary else space.n if self.single else space.nvec
         self.sizes: tuple[int, ...] = tuple(np.ravel(sizes).tolist())
         self.shape = () if self.single else (len(self.sizes),)
         self.width = sum(self.sizes)
-        self.offsets = np.cumsum((0, *self.sizes[:-1]))
+        self.bounded = np.ones(len(self.sizes), bool)
+        self._offsets = np.cumsum((0, *self.sizes[:-1]))
         # One more column than choices, which decides whether epsilon-greedy explores.
         self.noise_width = self.width + 1
         start = np.zeros(space.shape) if self.binary else space.start
         self._start = np.reshape(start, self.shape).astype(np.int32)
         self._shifted = bool(self._start.any())
 
-    def decode(self, action: Any, xp: Any = np) -> Any:
+    def decode(self, action: Tensor, xp: ModuleType = np) -> Tensor:
         if self._shifted:
             action = action + self._start
-        return action if self.single else xp.reshape(action, (-1, *self.space.shape))
+        return action if self.single else xp.reshape(action, (-1, *self._space_shape))
 
-    def encode(self, action: Any, rows: int) -> np.ndarray:
-        index = _shaped(action, rows, self.space).reshape(rows, *self.shape) - self._start
+    def encode(self, action: object, rows: int) -> np.ndarray:
+        index = _shaped(action, rows, self._space_shape).reshape(rows, *self.shape) - self._start
         known = (index >= 0) & (index < np.reshape(self.sizes, self.shape)) & (index == np.floor(index))
         _refuse_outside(action, known, self.space)
         return index.astype(np.int32)
@@ -53,11 +108,10 @@ class DiscreteActions:
 
     def random(self, rng: np.random.Generator, rows: int, mask: np.ndarray | None) -> np.ndarray:
         scores = rng.random((rows, self.width)) + (0 if mask is None else mask)
-        factors = [part.argmax(axis=1) for part in np.split(scores, self.offsets[1:], axis=1)]
+        factors = [part.argmax(axis=1) for part in np.split(scores, self._offsets[1:], axis=1)]
         return np.stack(factors, axis=1).reshape(rows, *self.shape).astype(np.int32)
 
-    def convert_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """One flag for each choice of each factor, from a flat array or from one array a factor."""
+    def convert_mask(self, mask: object, batch: tuple[int, ...] = ()) -> np.ndarray:
         fix = f"Expected {self.width} flags, 1 for each legal choice of {self.space} and 0 for the others."
         if isinstance(mask, tuple | list) and not batch and len(mask) and np.ndim(mask[0]):
             mask = np.concatenate([np.ravel(part) for part in mask])
@@ -70,20 +124,25 @@ class DiscreteActions:
         return flags.reshape(*batch, self.width)
 
     def check_mask(self, mask: np.ndarray, live: np.ndarray | None = None) -> None:
-        possible = np.logical_or.reduceat(mask, self.offsets, axis=1).all(axis=1)
+        possible = np.logical_or.reduceat(mask, self._offsets, axis=1).all(axis=1)
         if live is not None:
             possible |= ~live
         if not possible.all():
             fix = "Leave at least one action legal, or end the episode."
             raise BadValue("an action mask with no legal action", fix, int(possible.argmin()))
 
+    def allows(self, mask: np.ndarray, action: np.ndarray) -> np.ndarray:
+        chosen = np.take_along_axis(mask, action.reshape(len(action), -1) + self._offsets, 1)
+        return np.logical_and.reduce(chosen, axis=1)
 
-class BoxActions:
-    discrete = False
+
+class BoxActions(Actions):
+    discrete = single = binary = False
+    sizes = ()
     dtype = np.dtype(np.float32)
 
     def __init__(self, space: spaces.Box) -> None:
-        self.space = space
+        self.space, self._space_shape = space, space.shape
         low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
         self.width = self.noise_width = low.size
         self.shape = (self.width,)
@@ -97,26 +156,30 @@ class BoxActions:
         self._high = np.where(high32 > high, np.nextafter(high32, low32), high32)
         self._whole = np.dtype(space.dtype).kind != "f"
 
-    def decode(self, action: Any, xp: Any = np) -> Any:
+    def decode(self, action: Tensor, xp: ModuleType = np) -> Tensor:
         action = xp.minimum(xp.maximum(action * self._radius + self._center, self._low), self._high)
         if self._whole:
             action = xp.round(action)
-        return action if len(self.space.shape) == 1 else xp.reshape(action, (-1, *self.space.shape))
+        return action if len(self._space_shape) == 1 else xp.reshape(action, (-1, *self._space_shape))
 
-    def encode(self, action: Any, rows: int) -> np.ndarray:
-        flat = _shaped(action, rows, self.space).reshape(rows, -1)
-        slack = 1e-5 * (self._radius + np.abs(self._center))
-        _refuse_outside(action, (flat >= self._low - slack) & (flat <= self._high + slack), self.space)
+    def encode(self, action: object, rows: int) -> np.ndarray:
+        flat = _shaped(action, rows, self._space_shape).reshape(rows, -1)
+        excess = np.maximum(self._low - flat, flat - self._high)
+        rounding = 1e-5 * (self._radius + np.abs(self._center))
+        _refuse_outside(action, excess <= rounding + _CLIPPED_SHARE * 2 * self._radius, self.space)
+        if (excess > rounding).any():
+            warnings.warn(f"Actions a little outside {self.space} were clipped to its bounds.", stacklevel=2)
+            flat = np.clip(flat, self._low, self._high)
         return ((flat - self._center) / np.where(self._radius > 0, self._radius, 1)).astype(np.float32)
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.standard_normal((*shape, self.width), np.float32)
 
-    def random(self, rng: np.random.Generator, rows: int, mask: None) -> np.ndarray:
+    def random(self, rng: np.random.Generator, rows: int, mask: np.ndarray | None) -> np.ndarray:
         return rng.uniform(-1, 1, (rows, self.width)).astype(np.float32)
 
 
-def describe_actions(space: spaces.Space) -> Any:
+def describe_actions(space: spaces.Space) -> Actions:
     if isinstance(space, spaces.Box):
         return BoxActions(space)
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -128,14 +191,14 @@ def describe_actions(space: spaces.Space) -> Any:
     return DiscreteActions(space)
 
 
-def _shaped(action: Any, rows: int, space: Any) -> np.ndarray:
+def _shaped(action: object, rows: int, shape: tuple[int, ...]) -> np.ndarray:
     array = np.asarray(action, np.float64)
-    if array.shape[:1] != (rows,) or array.size != rows * int(np.prod(space.shape)):
-        raise BadValue(f"actions with shape {array.shape}", f"Expected shape {(rows, *space.shape)}.")
+    if array.shape[:1] != (rows,) or array.size != rows * int(np.prod(shape)):
+        raise BadValue(f"actions with shape {array.shape}", f"Expected shape {(rows, *shape)}.")
     return array
 
 
-def _refuse_outside(action: Any, inside: np.ndarray, space: Any) -> None:
+def _refuse_outside(action: object, inside: np.ndarray, space: spaces.Space) -> None:
     if not inside.all():
         row = int(np.argwhere(~inside)[0][0])
         raise BadValue(f"the action {np.asarray(action)[row]}", f"Expected a member of {space}.", row)

@@ -12,7 +12,8 @@ from typing import Any, Self
 import gymnasium
 import numpy as np
 
-from kerasrl.envs.interface import Frame, Interface
+from kerasrl.envs.frame import Frame, concatenate
+from kerasrl.envs.interface import Interface
 from kerasrl.envs.observations import BadValue
 from kerasrl.envs.pool import ALL, End, Ids, Pool, Step
 from kerasrl.envs.server import Answer, Opened, Recipe, Reply
@@ -45,7 +46,7 @@ class Actor:
         """The server's answer, or None if the time is up. Raises `ActorFailed` if the actor is gone."""
         raise NotImplementedError
 
-    def share(self, interface: Interface, rows: int) -> Frame | None:
+    def share(self, interface: Interface, rows: int) -> list[np.ndarray] | None:
         """Shared memory into which the server will write its frames, if the transport has any."""
         return None
 
@@ -111,7 +112,7 @@ class ActorPool(Pool):
         while start < len(ids):
             index = firsts[ids[start]]
             stop = start + len(self.spans[index])
-            self.request(index, "step", actions[start:stop], self.info_keys)
+            self.request(index, "step", actions[start:stop], self.info_keys, self.step_keys)
             start = stop
 
     def recv(self) -> Step:
@@ -162,14 +163,14 @@ class ActorPool(Pool):
                 self.warn_once(message)
             if reply.masked != self.masked:
                 raise BadValue("action masks unlike the others'", "Give masks in all or none.", self.spans[index][0])
-            frames.append(reply.frame or (self.shared[index] or [])[:width])
+            frames.append(reply.frame or self.interface.from_arrays((self.shared[index] or [])[:width]))
             rewards.append(np.zeros(rows) if reply.reward is None else reply.reward)
             for end in reply.ends:
                 end.row += len(valid)
                 ends.append(end)
             valid += [reply.reward is not None] * rows
             infos += reply.infos or [{}] * rows
-        frame = [np.concatenate(parts) for parts in zip(*frames)]
+        frame = concatenate(frames)
         return Step(
             frame, np.concatenate(rewards), ends, infos.__getitem__, None if all(valid) else np.array(valid), ids
         )

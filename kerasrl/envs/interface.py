@@ -1,8 +1,4 @@
-"""What passes between an environment and an agent.
-
-A *frame* is a list of arrays that share their leading axes: the observation's leaves, then the action
-mask where there is one.
-"""
+"""What passes between an environment and an agent."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +6,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from kerasrl._types import Nest, Tensor
 from kerasrl.envs.actions import describe_actions
+from kerasrl.envs.frame import Frame
 from kerasrl.envs.observations import BadValue, Observations
 
-Frame = list[np.ndarray]
 _FLOATS = (float, int, np.float64, np.float32)
 
 
@@ -27,29 +24,29 @@ class Interface:
         self.mask_leaf = paths.index(("action_mask",)) if ("action_mask",) in paths else None
 
     def zeros(self, batch: tuple[int, ...], masked: bool) -> Frame:
-        frame = [np.zeros(batch + leaf.shape, leaf.dtype) for leaf in self.leaves]
-        return [*frame, np.ones((*batch, self.actions.width), bool)] if masked else frame
+        leaves = tuple([np.zeros(batch + leaf.shape, leaf.dtype) for leaf in self.leaves])
+        return Frame(leaves, np.ones((*batch, self.actions.width), bool) if masked else None)
 
-    def split(self, frame: Sequence[Any]) -> tuple[Sequence[Any], Any]:
-        """The observation's leaves, and the mask or None."""
+    def from_arrays(self, arrays: Sequence[Tensor]) -> Frame:
+        """The inverse of `Frame.arrays`."""
         count = len(self.leaves)
-        return (frame, None) if len(frame) == count else (frame[:count], frame[count])
+        return Frame(tuple(arrays[:count]), arrays[count] if len(arrays) > count else None)
 
-    def frame(self, observation: Any, mask: Any = None, rows: int | None = None) -> Frame:
+    def frame(self, observation: Nest, mask: object = None, rows: int | None = None) -> Frame:
         """A frame from a batch of `rows` observations, or one row from a single observation."""
-        batch = () if rows is None else (rows,)
-        values = self.observations.flatten(observation)
-        frame = [leaf.convert(value, batch) for leaf, value in zip(self.leaves, values)]
-        if mask is not None:
-            frame.append(self.actions.convert_mask(mask, batch))
-        return frame if batch else [array[None] for array in frame]
+        pairs = zip(self.leaves, self.observations.flatten(observation))
+        if rows is None:
+            leaves = tuple([leaf.convert(value)[None] for leaf, value in pairs])
+            return Frame(leaves, None if mask is None else self.actions.convert_mask(mask)[None])
+        leaves = tuple([leaf.convert(value, (rows,)) for leaf, value in pairs])
+        return Frame(leaves, None if mask is None else self.actions.convert_mask(mask, (rows,)))
 
     def check(self, frame: Frame, live: np.ndarray | bool = True) -> None:
         """Refuses bad values. An empty mask is bad only in `live` rows, where an action is due."""
-        for leaf, array in zip(self.leaves, frame):
+        for leaf, array in zip(self.leaves, frame.leaves):
             leaf.check(array)
-        if len(frame) > len(self.leaves) and live is not False:
-            self.actions.check_mask(frame[-1], None if live is True else live)
+        if frame.mask is not None and live is not False:
+            self.actions.check_mask(frame.mask, None if live is True else live)
 
     def to_env(self, action: np.ndarray) -> np.ndarray:
         return self.actions.decode(action).astype(self.actions.space.dtype)
@@ -89,7 +86,7 @@ def as_rewards(values: Any, rows: int) -> np.ndarray:
     return rewards
 
 
-def _as_reward(value: Any, row: int) -> float:
+def _as_reward(value: object, row: int) -> float:
     try:
         return float(np.asarray(value, np.float64).item())
     except (TypeError, ValueError) as error:

@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl.envs.environment import Env, Info, attribute, is_instance
-from kerasrl.envs.interface import Frame, Interface, as_rewards
+from kerasrl.envs.frame import Frame
+from kerasrl.envs.interface import Interface, as_rewards
 from kerasrl.envs.masks import missing_mask, read_masks
 from kerasrl.envs.observations import BadValue
 from kerasrl.envs.pool import End, ObjectPool, Step
@@ -52,7 +53,7 @@ class LocalPool(ObjectPool):
             return self._start_over(self._later_seeds)
         frame, lengths, max_steps = self._frame, self._lengths, self._max_steps
         # The usual observation, an array that needs no conversion, skips `_write`.
-        first, (shape, dtype) = frame[0], self._plain
+        first, (shape, dtype) = frame.leaves[0], self._plain
         envs, unmasked, array_type = self.envs, self._unmasked, np.ndarray
         rewards, infos, ends = [], [], []
         live = True
@@ -85,7 +86,7 @@ class LocalPool(ObjectPool):
         return Step(frame, as_rewards(rewards, self.num_envs), ends, infos.__getitem__)
 
     def _final_frame(self, row: int) -> Frame:
-        final = [array[row : row + 1].copy() for array in self._frame]
+        final = self._frame.at([row])
         try:
             self.interface.check(final, live=False)
         except BadValue as error:
@@ -118,8 +119,7 @@ class LocalPool(ObjectPool):
     def _write(self, row: int, observation: object, info: Info, final: bool = False) -> None:
         try:
             mask = self._mask(row, observation, info, final)
-            for array, value in zip(self._frame, self.interface.frame(observation, mask)):
-                array[row] = value[0]
+            self._frame.write(slice(row, row + 1), self.interface.frame(observation, mask))
         except BadValue as error:
             error.row = row
             raise

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from kerasrl._types import Nest
+
 
 class BadValue(ValueError):
     """A value that cannot be stored: what it is, and the fix. Whoever catches it knows where it came from."""
@@ -19,11 +21,11 @@ class BadValue(ValueError):
 class Leaf:
     """One array of an observation."""
 
-    def __init__(self, path: tuple[str | int, ...], space: Any) -> None:
+    def __init__(self, path: tuple[str | int, ...], space: Any, label: str = "observation") -> None:
         self.path = path
         self.space = space
         self.name = "_".join(map(str, ("observation", *path)))
-        self.label = "observation" + "".join(f'["{k}"]' if isinstance(k, str) else f"[{k}]" for k in path)
+        self.label = label + "".join(f'["{k}"]' if isinstance(k, str) else f"[{k}]" for k in path)
         self.shape: tuple[int, ...] = tuple(space.shape)
         self.is_box = isinstance(space, spaces.Box)
         self.is_image = self.is_box and space.dtype == np.uint8 and len(self.shape) >= 2
@@ -35,7 +37,7 @@ class Leaf:
             self.sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
             self.start = np.asarray(space.start)
 
-    def convert(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+    def convert(self, value: object, batch: tuple[int, ...] = ()) -> np.ndarray:
         """`value` as an array of this leaf's dtype, with the shape `batch + self.shape`."""
         try:
             array = np.asarray(value)
@@ -88,7 +90,7 @@ class Observations:
                 f"which gives {names}. Rename a key."
             )
 
-    def flatten(self, observation: Any) -> list[Any]:
+    def flatten(self, observation: Nest) -> list[Nest]:
         values = []
         for leaf in self.leaves:
             value = observation
@@ -101,14 +103,14 @@ class Observations:
             values.append(value)
         return values
 
-    def nest(self, values: Sequence[Any]) -> Any:
+    def nest(self, values: Sequence[object]) -> Nest:
         """The inverse of `flatten`."""
         return _nest(self.space, iter(values))
 
     def matches(self, other: "Observations") -> bool:
         """Whether a network for one can read the other. A Box's bounds often follow the data: they may differ."""
 
-        def traits(layout: Observations) -> list[Any]:
+        def traits(layout: Observations) -> list[object]:
             return [
                 (leaf.path, leaf.shape, leaf.dtype, leaf.is_image, leaf.is_box or leaf.space) for leaf in layout.leaves
             ]
@@ -126,7 +128,7 @@ def _storage_dtype(space: Any) -> np.dtype:
     return np.dtype(np.float32)
 
 
-def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+def _walk(space: spaces.Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
     if isinstance(space, spaces.Dict):
         for key in sorted(space.spaces):
             yield from _walk(space[key], (*path, key))
@@ -137,7 +139,7 @@ def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[Leaf]:
         yield Leaf(path, space)
 
 
-def _nest(space: Any, values: Iterator[Any]) -> Any:
+def _nest(space: spaces.Space, values: Iterator[object]) -> Nest:
     if isinstance(space, spaces.Dict):
         return {key: _nest(space[key], values) for key in sorted(space.spaces)}
     if isinstance(space, spaces.Tuple):

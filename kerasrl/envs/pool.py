@@ -9,7 +9,8 @@ import numpy as np
 
 from kerasrl.envs.claims import Claim, close_unclaimed
 from kerasrl.envs.environment import Env, Info
-from kerasrl.envs.interface import Frame, Interface
+from kerasrl.envs.frame import Frame
+from kerasrl.envs.interface import Interface
 from kerasrl.envs.masks import Source, unread_mask_warning
 
 # Which environments the rows of a step belong to: all of them in lockstep, or an array of indices.
@@ -56,6 +57,7 @@ class Pool:
         use_masks: Set before `reset`: whether to look for action masks.
         masked: Set by `reset`: whether frames end with a mask.
         info_keys: The entries of final infos that will be read, or None for all of every info.
+        step_keys: The entries that will be read from every info.
         time_limited: Whether episodes are known to end.
         show_warning: Takes each warning. An actor sends them to the learner.
     """
@@ -66,6 +68,7 @@ class Pool:
     masked = False
     time_limited = False
     info_keys: Sequence[str] | None = None
+    step_keys: Sequence[str] = ()
 
     def __init__(self) -> None:
         self.show_warning: Callable[[str], None] = lambda message: warnings.warn(message, stacklevel=2)

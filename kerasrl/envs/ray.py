@@ -152,7 +152,7 @@ class _ClusterPool(ActorPool):
     def revive(self, max_steps: int | None) -> None:
         """Forgets the last user, and replaces the actors that have died or hang since."""
         everyone = set(range(len(self.actors)))
-        self.info_keys = None
+        self.info_keys, self.step_keys = None, ()
         for recipe in self.recipes:
             recipe.max_steps = max_steps
         self.drain(self.busy)

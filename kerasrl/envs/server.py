@@ -11,7 +11,7 @@ import cloudpickle
 import numpy as np
 
 from kerasrl.envs.environment import attribute
-from kerasrl.envs.interface import Frame
+from kerasrl.envs.frame import Frame
 from kerasrl.envs.local import LocalPool
 from kerasrl.envs.make import Fallback, make_pool
 from kerasrl.envs.masks import read_masks
@@ -80,7 +80,7 @@ class Server:
     _pool: LocalPool
 
     def __init__(self) -> None:
-        self.shared: Frame | None = None
+        self.shared: Sequence[np.ndarray] | None = None
         self._warnings: list[str] = []
 
     def answer(self, message: bytes) -> bytes:
@@ -116,12 +116,17 @@ class Server:
         self._pool.use_masks = use_masks
         return Reply(self._deliver(self._pool.reset(seed)), self._pool.masked, self._take_warnings())
 
-    def step(self, actions: np.ndarray, keys: Sequence[str] | None) -> Reply:
-        """Only the `keys` of infos travel, or all for None. An info may hold things that are large or cannot."""
+    def step(self, actions: np.ndarray, keys: Sequence[str] | None, step_keys: Sequence[str] = ()) -> Reply:
+        """Only the `keys` of final infos and the `step_keys` of all infos travel, or everything for None.
+
+        An info may hold things that are large, or that cannot be sent.
+        """
         step = self._pool.step(actions)
-        infos = [step.info(row) for row in range(len(actions))] if keys is None else None
-        for end in step.ends if keys is not None else ():
-            end.info = {key: end.info[key] for key in keys or () if key in end.info}
+        infos = [step.info(row) for row in range(len(actions))] if keys is None or step_keys else None
+        if keys is not None:
+            infos = infos and [_only(info or {}, step_keys) for info in infos]
+            for end in step.ends:
+                end.info = _only(end.info, [*keys, *step_keys])
         return Reply(self._deliver(step.frame), self._pool.masked, self._take_warnings(), step.reward, step.ends, infos)
 
     def limit(self, max_steps: int | None) -> bool:
@@ -158,6 +163,10 @@ class Server:
     def _deliver(self, frame: Frame) -> Frame | None:
         if self.shared is None:
             return frame
-        for array, value in zip(self.shared, frame):
+        for array, value in zip(self.shared, frame.arrays):
             array[:] = value
         return None
+
+
+def _only(info: Mapping[str, object], keys: Sequence[str]) -> dict[str, object]:
+    return {key: info[key] for key in keys if key in info}

@@ -28,7 +28,7 @@ class Supervisor:
     """
 
     def __init__(self, pool: ActorPool, timeout: float, rng: np.random.Generator) -> None:
-        self._pool, self._timeout, self._rng = pool, timeout, rng
+        self._pool, self.timeout, self._rng = pool, timeout, rng
         self._deadlines: dict[int, float] = {}
         self._steps, self._failures = [0] * len(pool.actors), [0] * len(pool.actors)
         self._failed_starts = [0] * len(pool.actors)
@@ -37,7 +37,7 @@ class Supervisor:
     def send(self, ids: Ids, actions: np.ndarray) -> None:
         self._pool.send(ids, actions)
         for index in self._pool.busy - self._deadlines.keys():
-            self._deadlines[index] = time.monotonic() + self._timeout
+            self._deadlines[index] = time.monotonic() + self.timeout
 
     def recv(self) -> Step | None:
         pool, replies = self._pool, dict[int, Reply]()
@@ -54,7 +54,7 @@ class Supervisor:
                     self._steps[index] += len(pool.spans[index])
                     del self._deadlines[index]
             elif now > self._deadlines[index]:
-                late = f"Actor {index} did not answer within `actor_timeout`, {self._timeout:g} seconds."
+                late = f"Actor {index} did not answer within `actor_timeout`, {self.timeout:g} seconds."
                 self._replace(index, late if actor.started() else f"Actor {index} found no machine to start on.")
         return pool.merge(replies, np.concatenate([pool.spans[index] for index in replies])) if replies else None
 
@@ -72,6 +72,6 @@ class Supervisor:
         warnings.warn(f"Actor {index} is being replaced. {reason}", stacklevel=1)
         pool.replace(index)
         pool.request(index, "reset", int(self._rng.integers(2**30)), pool.use_masks, pool.recipes[index])
-        self._deadlines[index] = time.monotonic() + max(self._timeout, _START_SECONDS)
+        self._deadlines[index] = time.monotonic() + max(self.timeout, _START_SECONDS)
         self._steps[index] = 0
         self.restarts += 1

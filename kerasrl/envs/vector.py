@@ -13,7 +13,8 @@ from gymnasium.wrappers.vector import TransformAction, TransformObservation
 
 from kerasrl.envs import vector_infos
 from kerasrl.envs.environment import Env, Info, layers, vector_size
-from kerasrl.envs.interface import Frame, Interface, as_rewards
+from kerasrl.envs.frame import Frame
+from kerasrl.envs.interface import Interface, as_rewards
 from kerasrl.envs.masks import missing_mask, read_masks, remote_stand_in
 from kerasrl.envs.observations import BadValue
 from kerasrl.envs.pool import End, ObjectPool, Step
@@ -116,17 +117,16 @@ class VectorPool(ObjectPool):
                 if isinstance(self._base, AsyncVectorEnv):
                     self._watch_for_echoes(final, frame, row)
             else:
-                final, final_info = [array[row : row + 1].copy() for array in frame], vector_infos.row_info(info, row)
+                final, final_info = frame.at([row]), vector_infos.row_info(info, row)
             ends.append(End(row, bool(terminated[row]), final, final_info))
 
         self._resetting = by_env if ends and self._mode is AutoresetMode.NEXT_STEP else None
         if ends and (manual := ended if self._mode is AutoresetMode.DISABLED else ended & ~by_env).any():
-            frame = [array.copy() for array in frame]
+            frame = frame.copy()
             first, first_info = self._reset_some(manual)
             fresh = self._frame(first, first_info, manual)
             self.interface.check(fresh, manual)
-            for array, new in zip(frame, fresh):
-                array[manual] = new[manual]
+            frame.write(manual, fresh.at(manual))
         return Step(frame, reward, ends, lambda row: vector_infos.row_info(info, row), valid)
 
     def close(self) -> None:
@@ -186,7 +186,7 @@ class VectorPool(ObjectPool):
             raise
 
     def _watch_for_echoes(self, final: Frame, frame: Frame, row: int) -> None:
-        echo = all(np.array_equal(last[0], first[row]) for last, first in zip(final, frame))
+        echo = all(np.array_equal(last[0], first[row]) for last, first in zip(final.arrays, frame.arrays))
         self._echoes = self._echoes + 1 if echo else 0
         if self._echoes == 10:
             self.warn_once(
@@ -221,7 +221,7 @@ class VectorPool(ObjectPool):
             source = observation if self._source == "observation" and isinstance(observation, Mapping) else final_info
             mask = source.get("action_mask", np.ones(self.interface.actions.width, bool))
         try:
-            frame = [array.copy() for array in self.interface.frame(observation, mask)]
+            frame = self.interface.frame(observation, mask).copy()
             self.interface.check(frame, live=False)
         except BadValue as error:
             error.row = row

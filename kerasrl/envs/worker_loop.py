@@ -13,7 +13,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from kerasrl.envs.interface import Frame
 from kerasrl.envs.server import Server
 
 _POLL_SECONDS = 0.2
@@ -26,7 +25,7 @@ class ArrayLayout(NamedTuple):
     dtype: np.dtype
 
 
-def map_frame(folder: str, layout: list[ArrayLayout], mode: Literal["w+", "r+"]) -> Frame:
+def map_frame(folder: str, layout: list[ArrayLayout], mode: Literal["w+", "r+"]) -> list[np.ndarray]:
     return [
         np.asarray(np.memmap(Path(folder, str(i)), dtype, mode, shape=shape)) for i, (shape, dtype) in enumerate(layout)
     ]

@@ -19,8 +19,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from kerasrl.envs.actors import Actor, ActorFailed
-from kerasrl.envs.interface import Frame, Interface
+from kerasrl.envs.interface import Interface
 from kerasrl.envs.server import Answer, encode
 from kerasrl.envs.worker_loop import ArrayLayout, map_frame
 
@@ -64,10 +66,10 @@ class Worker(Actor):
                 self._process.wait(_CLOSING_SECONDS)
             raise ActorFailed(f"Its process ended with exit code {self._process.returncode}.") from None
 
-    def share(self, interface: Interface, rows: int) -> Frame | None:
+    def share(self, interface: Interface, rows: int) -> list[np.ndarray] | None:
         if not any(leaf.is_image for leaf in interface.leaves):
             return None
-        arrays = interface.zeros((rows,), interface.actions.discrete)
+        arrays = interface.zeros((rows,), interface.actions.discrete).arrays
         layout = [ArrayLayout(array.shape, array.dtype) for array in arrays]
         # The files go as soon as both sides have mapped them, so not even a kill leaves one behind.
         place = "/dev/shm" if os.path.isdir("/dev/shm") else None

@@ -8,12 +8,15 @@ Of a stack of images, a slot holds only the oldest; the others are found along t
 next stack is not its own, shifted by one, keeps its whole observation in a spare row too.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from kerasrl.envs.interface import Frame
+from kerasrl.envs.frame import Frame
 
+# The arrays of a frame. The store treats them all alike.
+Arrays = Sequence[np.ndarray]
 _MAX_STACK = 16
 
 
@@ -50,11 +53,11 @@ def rows_equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def frames_equal(first: Frame, second: Frame) -> np.ndarray:
-    return np.all([rows_equal(a, b) for a, b in zip(first, second)], axis=0)
+    return np.all([rows_equal(a, b) for a, b in zip(first.arrays, second.arrays)], axis=0)
 
 
 class FrameStore:
-    def __init__(self, capacity: int, example: Frame, stackings: list[Stacking | None]) -> None:
+    def __init__(self, capacity: int, example: Arrays, stackings: list[Stacking | None]) -> None:
         self.stackings = stackings
         self.stacked = any(stackings)
         # The operating system backs `np.zeros` with memory only as it is written.
@@ -65,7 +68,7 @@ class FrameStore:
         self.spare_used = 0
         self._free: list[int] = []
 
-    def write(self, slots: np.ndarray, frame: Frame, following: Frame) -> None:
+    def write(self, slots: np.ndarray, frame: Arrays, following: Arrays) -> None:
         for array, part in zip(self.slots, slot_parts(frame, self.stackings)):
             array[slots] = part
         if self.stacked:
@@ -74,7 +77,7 @@ class FrameStore:
             self.whole[slots] = 0
             self.whole[slots[irregular]] = self.keep([array[irregular] for array in frame])
 
-    def keep(self, frame: Frame) -> np.ndarray:
+    def keep(self, frame: Arrays) -> np.ndarray:
         """Puts whole frames in spare rows, and returns their references."""
         count = len(frame[0])
         if (lacking := count - len(self._free)) > 0:
@@ -108,7 +111,7 @@ class FrameStore:
         references = np.concatenate([self.link[:size], self.whole[:size]])
         self._free = np.setdiff1d(np.arange(self.spare_used), ~references[references < 0]).tolist()
 
-    def read(self, references: np.ndarray) -> Frame:
+    def read(self, references: np.ndarray) -> Arrays:
         spared = (references < 0).nonzero()[0]
         frame = []
         for slots, spare, stacking in zip(self.slots, self.spare, self.stackings):
@@ -136,6 +139,6 @@ class FrameStore:
         return batch
 
 
-def slot_parts(frame: Frame, stackings: list[Stacking | None]) -> Frame:
+def slot_parts(frame: Arrays, stackings: list[Stacking | None]) -> Arrays:
     """What slots hold of each array of a frame."""
     return [stacking.view(array)[:, 0] if stacking else array for array, stacking in zip(frame, stackings)]

@@ -1,14 +1,17 @@
 """Prioritised replay (Schaul et al., 2016, arXiv:1511.05952)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from kerasrl import _checks
-from kerasrl.envs.interface import Frame
+from kerasrl._types import Batch
+from kerasrl.envs.extras import Extras
+from kerasrl.envs.interface import Interface
 from kerasrl.memory.frames import Stacking
-from kerasrl.memory.replay import Batch, ReplayBuffer
+from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.memory.store import Store, StoreHeader
 
 # Keeps a step with no error drawable.
 _MIN_PRIORITY = 1e-6
@@ -22,7 +25,7 @@ class SumTree:
         self.nodes = np.zeros(2 << self._depth)
         self.leaves = self.nodes[1 << self._depth :]
 
-    def set(self, index: np.ndarray, values: Any) -> None:
+    def set(self, index: np.ndarray, values: np.ndarray | float) -> None:
         self.leaves[index] = values
         node = index + len(self.leaves)
         # Summed afresh, so that rounding errors never pile up.
@@ -47,6 +50,47 @@ class SumTree:
         return node - len(self.leaves)
 
 
+class PrioritizedStore(Store):
+    """A store with a priority for each slot. A new step gets the highest so far."""
+
+    def __init__(self, capacity: int, interface: Interface, extras: Extras, alpha: float) -> None:
+        super().__init__(capacity, interface, extras)
+        self._alpha, self._highest = alpha, 1.0
+
+    def prioritize(self, index: np.ndarray, priority: np.ndarray) -> None:
+        finite = np.isfinite(priority)
+        values = (np.abs(priority[finite]).astype(np.float64) + _MIN_PRIORITY) ** self._alpha
+        self.tree.set(index[finite], values)
+        self._highest = float(values.max(initial=self._highest))
+
+    def change_alpha(self, alpha: float) -> None:
+        if self.added and self._alpha:
+            self.tree.leaves[: len(self)] **= alpha / self._alpha
+            self._highest **= alpha / self._alpha
+            self.tree.rebuild()
+        self._alpha = alpha
+
+    def header(self) -> StoreHeader:
+        return {**super().header(), "highest_priority": self._highest}
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {**super().arrays(), "priority": self.tree.leaves[: len(self)]}
+
+    def restore(self, header: StoreHeader, fill: Callable[[dict[str, np.ndarray]], None]) -> None:
+        super().restore(header, fill)
+        self._highest = header.get("highest_priority", 1.0)
+        if "highest_priority" not in header:
+            self.tree.leaves[: len(self)] = 1.0
+        self.tree.rebuild()
+
+    def _allocate(self, example: Sequence[np.ndarray], stackings: list[Stacking | None]) -> None:
+        super()._allocate(example, stackings)
+        self.tree, self._highest = SumTree(self.capacity), 1.0
+
+    def _on_add(self, slots: np.ndarray) -> None:
+        self.tree.set(slots, self._highest)
+
+
 class PrioritizedReplayBuffer(ReplayBuffer):
     """Replays steps in proportion to the `"priority"` that `train_step` last returned for them.
 
@@ -63,47 +107,32 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         persist: Whether the agent's files include the steps.
     """
 
-    _highest: float
-
     def __init__(self, capacity: int = 100_000, *, alpha: float = 0.6, beta: float = 0.5, persist: bool = True) -> None:
         super().__init__(capacity, persist=persist)
-        self.alpha: float = _checks.fraction("alpha", alpha)
+        self.alpha = alpha
         self.beta: float = _checks.fraction("beta", beta)
 
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @alpha.setter
+    def alpha(self, value: float) -> None:
+        self._alpha: float = _checks.fraction("alpha", value)
+        if isinstance(self.store, PrioritizedStore):
+            self.store.change_alpha(self._alpha)
+
     def sample(self, batch_size: int) -> Batch:
-        self._require_steps()
-        index = np.minimum(self._tree.find(self._rng.random(batch_size)), len(self) - 1)
-        batch = self._gather(index)
-        weight = self._tree.leaves[index] ** -self.beta
+        store, owner = self._filled()
+        assert isinstance(store, PrioritizedStore)
+        index = np.minimum(store.tree.find(owner.rng.random(batch_size)), len(store) - 1)
+        batch = store.gather(index, *owner.horizon())
+        weight = store.tree.leaves[index] ** -self.beta
         batch["weight"] = (weight / weight.max()).astype(np.float32)
         return batch
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "alpha": self.alpha, "beta": self.beta}
 
-    def _prioritize(self, index: np.ndarray, priority: np.ndarray) -> None:
-        finite = np.isfinite(priority)
-        values = (np.abs(priority[finite]).astype(np.float64) + _MIN_PRIORITY) ** self.alpha
-        self._tree.set(index[finite], values)
-        self._highest = float(values.max(initial=self._highest))
-
-    def _allocate(self, example: Frame, stackings: list[Stacking | None]) -> None:
-        super()._allocate(example, stackings)
-        self._tree = SumTree(self.capacity)
-        self._highest = 1.0
-
-    def _on_add(self, slots: np.ndarray) -> None:
-        self._tree.set(slots, self._highest)
-
-    def _header(self) -> dict[str, Any]:
-        return {**super()._header(), "highest_priority": self._highest}
-
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return {**super()._arrays(), "priority": self._tree.leaves[: len(self)]}
-
-    def _restore(self, header: dict[str, Any], fill: Callable[[dict[str, np.ndarray]], None]) -> None:
-        super()._restore(header, fill)
-        self._highest = header.get("highest_priority", 1.0)
-        if "highest_priority" not in header:
-            self._tree.leaves[: len(self)] = 1.0
-        self._tree.rebuild()
+    def make_store(self, interface: Interface, extras: Extras) -> Store:
+        return PrioritizedStore(self.capacity, interface, extras, self.alpha)

@@ -1,11 +1,39 @@
-"""The experience of one cycle, laid out by time and environment."""
+"""The experience of one cycle, laid out by time and stream.
 
-from dataclasses import dataclass
-from typing import Any
+A *stream* is one sequence of decisions: an environment, or a source of the user's own steps.
+"""
+
+import itertools
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from kerasrl.envs.interface import Frame, Interface
+from kerasrl.envs.extras import Extras
+from kerasrl.envs.frame import Frame
+from kerasrl.envs.interface import Interface
+from kerasrl.memory.frames import frames_equal
+
+# Logged data is stream 0, the streams of `observe` are negative, and environments are positive.
+LOGGED_STREAM = 0
+_environment_streams = itertools.count(1)
+
+
+def new_streams(count: int) -> np.ndarray:
+    """Identities that no other environment has had, so that nothing stored earlier is taken to lead to them."""
+    return np.array([next(_environment_streams) for _ in range(count)])
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a step of a built agent holds.
+
+    Attributes:
+        state_size: The numbers in a recurrent policy's state, or 0.
+    """
+
+    interface: Interface
+    extras: Extras
+    state_size: int = 0
 
 
 @dataclass(slots=True)
@@ -20,7 +48,7 @@ class Final:
 
 @dataclass
 class Transitions:
-    """Steps as rows, oldest first. Rows with one `stream` come from one environment."""
+    """Steps as rows, oldest first."""
 
     frame: Frame
     action: np.ndarray
@@ -29,36 +57,51 @@ class Transitions:
     terminated: np.ndarray
     ended: np.ndarray
     stream: np.ndarray
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.reward)
 
-    def __getitem__(self, rows: Any) -> "Transitions":
-        parts: list[Any] = [[a[rows] for a in v] if isinstance(v, list) else v[rows] for v in vars(self).values()]
-        return Transitions(*parts)
+    def leads_to(self, later: "Transitions") -> bool:
+        """Whether one single step goes on from this one."""
+        chained = self.stream[0] == later.stream[0] and frames_equal(self.next_frame, later.frame)[0]
+        return bool(chained and not self.ended[0])
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Transitions":
+        return Transitions(
+            frame=self.frame.at(rows),
+            action=self.action[rows],
+            reward=self.reward[rows],
+            next_frame=self.next_frame.at(rows),
+            terminated=self.terminated[rows],
+            ended=self.ended[rows],
+            stream=self.stream[rows],
+            extras={name: array[rows] for name, array in self.extras.items()},
+        )
 
 
 class Segment:
-    """`length` steps of `width` environments.
+    """`length` steps in each of several columns. `streams` says whose steps each column holds.
 
     Step `t` acts on `frames[t]`. It leads to `frames[t + 1]` unless it `ended`, and then to an entry of
     `finals`. Steps that are not `valid` are padding. `states` are the recurrent states at `frames`.
     """
 
-    def __init__(self, interface: Interface, length: int, width: int, masked: bool, state_size: int = 0) -> None:
+    def __init__(self, spec: Spec, length: int, streams: np.ndarray, masked: bool) -> None:
+        actions, width = spec.interface.actions, len(streams)
         shape = self.shape = (length, width)
-        self.frames = interface.zeros((length + 1, width), masked)
-        self.action = np.zeros(shape + interface.actions.shape, interface.actions.dtype)
+        self.streams = streams
+        self.frames = spec.interface.zeros((length + 1, width), masked)
+        self.action = np.zeros(shape + actions.shape, actions.dtype)
         self.reward = np.zeros(shape, np.float32)
         self.terminated = np.zeros(shape, bool)
         self.ended = np.zeros(shape, bool)
         self.valid = np.ones(shape, bool)
-        self.states = np.zeros((length + 1, width, state_size), np.float32) if state_size else None
+        self.extras = spec.extras.zeros(shape)
+        self.states = np.zeros((length + 1, width, spec.state_size), np.float32) if spec.state_size else None
         self.finals: list[Final] = []
         # For unrolls: each action's log-probability, and the update count of the weights that chose it.
         self.log_prob, self.version = np.zeros(shape, np.float32), np.zeros(shape, np.int64)
-        # Which environment each column is.
-        self.streams = np.arange(width)
 
     def __len__(self) -> int:
         """The number of environment steps."""
@@ -70,35 +113,37 @@ class Segment:
         self.finals.append(final)
 
     def copy_column(self, column: int, source: "Segment", source_column: int, finals: list[Final]) -> None:
-        for ours, theirs in zip(self._arrays(), source._arrays()):
+        for ours, theirs in zip(self.arrays(), source.arrays()):
             ours[:, column] = theirs[:, source_column]
         self.streams[column] = source.streams[source_column]
         self.finals += [Final(final.time, column, final.frame, final.state) for final in finals]
 
     def next_frames(self) -> Frame:
         """What each step led to."""
-        following = [array[1:].copy() if self.finals else array[1:] for array in self.frames]
+        following = self.frames.at(slice(1, None))
+        if self.finals:
+            following = following.copy()
         for final in self.finals:
-            for array, value in zip(following, final.frame):
-                array[final.time, final.column] = value[0]
+            following.write((final.time, slice(final.column, final.column + 1)), final.frame)
         return following
 
     def transitions(self) -> Transitions:
         length, width = self.shape
         rows = Transitions(
-            [_rows(array[:-1]) for array in self.frames],
-            _rows(self.action),
-            self.reward.ravel(),
-            [_rows(array) for array in self.next_frames()],
-            self.terminated.ravel(),
-            self.ended.ravel(),
-            self.streams[None].repeat(length, axis=0).ravel(),
+            frame=self.frames.map(lambda array: _rows(array[:-1])),
+            action=_rows(self.action),
+            reward=self.reward.ravel(),
+            next_frame=self.next_frames().map(_rows),
+            terminated=self.terminated.ravel(),
+            ended=self.ended.ravel(),
+            stream=self.streams[None].repeat(length, axis=0).ravel(),
+            extras={name: _rows(array) for name, array in self.extras.items()},
         )
         return rows if len(self) == length * width else rows[self.valid.ravel()]
 
-    def _arrays(self) -> list[np.ndarray]:
+    def arrays(self) -> list[np.ndarray]:
         steps = [self.action, self.reward, self.terminated, self.ended, self.valid, self.log_prob, self.version]
-        return [*self.frames, *steps, *([] if self.states is None else [self.states])]
+        return [*self.frames.arrays, *steps, *self.extras.values(), *([] if self.states is None else [self.states])]
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

@@ -1,150 +1,189 @@
 """An on-policy agent's networks, in any of their forms: two models, one with two outputs, or a recurrent one."""
 
+import contextlib
 import math
 import re
 import threading
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import keras
 from keras import layers, ops
 
+from kerasrl._types import Nest, Tensor
+from kerasrl.envs.actions import Actions
 from kerasrl.networks.defaults import NetworkFactory, functional
+from kerasrl.networks.given import GivenNetworks
 from kerasrl.networks.layers import all_layers
-from kerasrl.networks.outputs import Range, find_range, flat, require_width
+from kerasrl.networks.outputs import Range, flat, require_width, warn_unless_free
 from kerasrl.networks.recurrent import RecurrentNetwork
 
 _RANDOM_LAYERS = (layers.Dropout, layers.GaussianNoise, layers.GaussianDropout, layers.BatchNormalization)
 
 
-class Pass(threading.local):
-    """While `outputs` is a list, a joint network runs once for each observation, whoever asks.
+class Models(NamedTuple):
+    """`network` gives both outputs in one pass. Where there is one, it is the one that runs."""
 
-    With `time`, observations have the leading shape `[batch, time]`.
-    """
+    actor: keras.Model | None
+    critic: keras.Model | None
+    network: keras.Model | None
 
-    outputs: list[tuple[Any, Any]] | None = None
+
+class _Outputs(NamedTuple):
+    policy: Tensor
+    value: Tensor
+    state: Tensor | None = None
+
+
+class _Pass(threading.local):
+    # A joint network's outputs for each observation that it has seen in this pass.
+    known: list[tuple[Nest, _Outputs]] | None = None
     training: bool = False
     time: int | None = None
 
 
-@dataclass
-class Form:
-    """How to get the policy's output and the value from an agent's networks.
+class ActorCritic:
+    """Gets the policy's output and the value from an agent's networks, which stay the agent's layers.
 
-    Attributes:
-        actions: The agent's description of its actions.
-        output_range: Of the actor's output.
-        value_first: Whether a user's joint network returns the value before the policy.
-        critic_trains: Whether the critic may run in training mode: not if that would change the actor.
+    Args:
+        models: Gives them as they are now, since a subclass may replace one while it builds.
     """
 
-    actions: Any
-    output_range: Range
-    value_first: bool = False
-    critic_trains: bool = False
+    def __init__(self, models: Callable[[], Models], given: GivenNetworks) -> None:
+        self._models, self._given, self._pass = models, given, _Pass()
+        # Which of the user's models gives the policy, and which of its outputs does.
+        self._policy_source: tuple[str, keras.Model, int] | None = None
+        self._value_first = self._critic_trains = False
 
-    def policy_output(self, agent: keras.Model, observation: Any, memory: dict[str, Any]) -> Any:
+    def build(self, factory: NetworkFactory, actions: Actions, recurrent_units: int | None) -> Models:
+        """Checks the networks that the agent was given, and returns them with those that were missing."""
+        self._actions = actions
+        width = len(actions.sizes) if actions.binary else actions.width
+        actor, critic, network = self._models()
+        if network is not None or actor is not None:
+            self._check_policy(*(("actor", actor) if network is None else ("network", network)), width)
+        if critic is not None:
+            require_width("critic", self._given.probe("critic", critic), 1, "a value")
+            warn_unless_free("critic", self._given.output_range("critic", critic, 0), "a value")
+
+        if recurrent_units:
+            network = RecurrentNetwork(factory, recurrent_units, width)
+        elif network is None:
+            actor, critic, network = _with_defaults(actor, critic, factory, width)
+        if network is None and actor is not None and critic is not None:
+            # The critic may run in training mode, unless that would change the actor.
+            self._critic_trains = not set(map(id, actor.variables)) & set(map(id, critic.variables))
+        found = all_layers(actor if network is None else network)
+        if names := sorted({type(layer).__name__ for layer in found if isinstance(layer, _RANDOM_LAYERS)}):
+            warnings.warn(
+                f"The actor's {' and '.join(names)} layers stay in inference mode, so Dropout is off. An on-policy "
+                "actor must learn in the mode that it acted in.",
+                stacklevel=2,
+            )
+        return Models(actor, critic, network)
+
+    @contextlib.contextmanager
+    def one_pass(self, training: bool = False, time: int | None = None) -> Iterator[None]:
+        """Meanwhile a joint network runs once for each observation, whoever asks.
+
+        With `time`, observations have the leading shape `[batch, time]`.
+        """
+        state = self._pass
+        outer = state.known, state.training, state.time
+        state.known, state.training, state.time = [] if state.known is None else state.known, training, time
+        try:
+            yield
+        finally:
+            state.known, state.training, state.time = outer
+
+    def policy_output(self, observation: Nest, memory: Mapping[str, Nest]) -> Tensor:
         """Logits, or the mean action."""
-        if agent.network is None:
-            output = _run(agent, agent.actor, observation)[0]
-        else:
-            output = self._joint(agent, observation, memory)[0]
-        found, actions = self.output_range, self.actions
+        actor, _, network = self._models()
+        output = self._run(actor, observation)[0] if network is None else self._joint(observation, memory).policy
+        found, actions = self._policy_range(output.shape[-1]), self._actions
         if not actions.discrete:
-            return found.to_unit(output) if found.bounded else output
+            return found.where_bounded().to_unit(output)
         if output.shape[-1] < actions.width:
             # One output for each bit of a MultiBinary action.
             pair = [ops.zeros_like(output), output] if not found.spans(0, 1) else [_log(1 - output), _log(output)]
             return ops.reshape(ops.stack(pair, axis=-1), (-1, *output.shape[1:-1], actions.width))
-        return _log(output) if found.spans(0, 1) else output
+        probabilities = (found.low == 0) & (found.high == 1)
+        if probabilities.all() or not probabilities.any():
+            return _log(output) if probabilities.all() else output
+        return ops.where(probabilities, _log(output), output)
 
-    def value(self, agent: keras.Model, observation: Any, memory: dict[str, Any]) -> Any:
-        if agent.network is not None:
-            return self._joint(agent, observation, memory)[1][..., 0]
-        training = agent._pass.training and self.critic_trains
-        return _run(agent, agent.critic, observation, training)[0][..., 0]
+    def value(self, observation: Nest, memory: Mapping[str, Nest]) -> Tensor:
+        _, critic, network = self._models()
+        if network is not None:
+            return self._joint(observation, memory).value[..., 0]
+        return self._run(critic, observation, self._pass.training and self._critic_trains)[0][..., 0]
 
-    def next_state(self, agent: keras.Model, observation: Any, state: Any) -> Any:
-        return self._joint(agent, observation, {"state": state})[2]
+    def next_state(self, observation: Nest, state: Tensor) -> Tensor:
+        return self._joint(observation, {"state": state}).state
 
-    def _joint(self, agent: keras.Model, observation: Any, memory: dict[str, Any]) -> Any:
-        known = agent._pass.outputs
+    def _policy_range(self, width: int) -> Range:
+        if self._policy_source is None:
+            return Range.of(-math.inf, math.inf, width)
+        return self._given.output_range(*self._policy_source)
+
+    def _check_policy(self, role: str, model: keras.Model, width: int) -> None:
+        outputs, discrete = self._given.probe(role, model), self._actions.discrete
+        if role == "network":
+            self._value_first = _value_comes_first(model, outputs, width)
+            value, outputs = (keras.tree.flatten(outputs)[i] for i in (not self._value_first, self._value_first))
+            require_width(role, value, 1, "a value as one output")
+            warn_unless_free(role, self._given.output_range(role, model, int(not self._value_first)), "a value")
+        meaning = "a logit or a probability for each choice" if discrete else "the mean action"
+        require_width(role, outputs, width, meaning)
+        self._policy_source = role, model, int(self._value_first)
+        found = self._policy_range(width)
+        if discrete:
+            usual = (found.low == -math.inf) | ((found.low == 0) & (found.high == 1))
+            if not usual.all():
+                warn_unless_free(role, found, "logits", "Remove the last activation, or make it a softmax.")
+        elif found.one_sided:
+            warn_unless_free(role, found, meaning, "End it in a tanh, or in no activation.")
+
+    def _joint(self, observation: Nest, memory: Mapping[str, Nest]) -> _Outputs:
+        known, network = self._pass.known, self._models().network
         for seen, outputs in known or ():
             if seen is observation:
                 return outputs
-        if memory:
-            outputs = agent.network(observation, **memory, training=False)
+        if isinstance(network, RecurrentNetwork):
+            outputs = _Outputs(*network(observation, **memory, training=False))
         else:
-            outputs = _run(agent, agent.network, observation)
-            outputs = outputs[::-1] if self.value_first else outputs
+            both = self._run(network, observation)
+            outputs = _Outputs(*(both[::-1] if self._value_first else both))
         if known is not None:
             known.append((observation, outputs))
         return outputs
 
-
-def build(agent: keras.Model, factory: NetworkFactory, actions: Any) -> Form:
-    """Checks the networks that the agent was given, and makes the others."""
-    width = len(actions.sizes) if actions.discrete and actions.binary else actions.width
-    meaning = "a logit or a probability for each choice" if actions.discrete else "the mean action"
-    form = Form(actions, Range.of(-math.inf, math.inf, width))
-    given = "network" if agent.network is not None else "actor" if agent.actor is not None else None
-    if given:
-        model = getattr(agent, given)
-        outputs = agent._probe(given, model)
-        if given == "network":
-            form.value_first = _value_comes_first(model, outputs, width)
-            require_width("network", keras.tree.flatten(outputs)[not form.value_first], 1, "a value as one output")
-
-        def pick(outputs: Any) -> Any:
-            return keras.tree.flatten(outputs)[form.value_first] if given == "network" else outputs
-
-        require_width(given, pick(outputs), width, meaning)
-        example = agent._example()
-        form.output_range = find_range(lambda: flat(pick(agent.call_network(model, example))), model.weights)
-    if agent.critic is not None:
-        require_width("critic", agent._probe("critic", agent.critic), 1, "a value")
-
-    if agent.recurrent_units:
-        agent.network = RecurrentNetwork(factory, agent.recurrent_units, width)
-    elif agent.network is None:
-        _make_missing(agent, factory, width)
-    if agent.network is None:
-        form.critic_trains = not {id(v) for v in agent.actor.variables} & {id(v) for v in agent.critic.variables}
-    if names := _random_layers(agent.actor if agent.network is None else agent.network):
-        agent._runtime.warn_once(
-            f"The actor's {' and '.join(names)} layers stay in inference mode, so Dropout is off. An on-policy "
-            "actor must learn in the mode that it acted in."
-        )
-    return form
+    def _run(self, model: keras.Model, observation: Nest, training: bool = False) -> list[Tensor]:
+        """Each of a model's outputs, with one axis after the observation's leading ones."""
+        time = self._pass.time
+        if time:
+            observation = keras.tree.map_structure(lambda x: ops.reshape(x, (-1, *x.shape[2:])), observation)
+        outputs = map(flat, keras.tree.flatten(self._given.call(model, observation, training=training)))
+        return [ops.reshape(output, (-1, time, output.shape[-1])) if time else output for output in outputs]
 
 
-def _run(agent: keras.Model, model: keras.Model, observation: Any, training: bool = False) -> list[Any]:
-    """Each of a model's outputs, with one axis after the observation's leading ones."""
-    time = agent._pass.time
-    if time:
-        observation = keras.tree.map_structure(lambda x: ops.reshape(x, (-1, *x.shape[2:])), observation)
-    outputs = map(flat, keras.tree.flatten(agent.call_network(model, observation, training=training)))
-    return [ops.reshape(output, (-1, time, output.shape[-1])) if time else output for output in outputs]
+def _with_defaults(
+    actor: keras.Model | None, critic: keras.Model | None, factory: NetworkFactory, width: int
+) -> Models:
+    if actor is not None or critic is not None:
+        actor = factory.model("actor", [width], gain=0.01) if actor is None else actor
+        return Models(actor, factory.model("critic", [1]) if critic is None else critic, None)
+    observation = factory.observation()
+    features = factory.features(observation)
+    policy = factory.head(width, gain=0.01)(factory.hidden(features))
+    value = factory.head(1)(factory.hidden(features))
+    actor, critic = functional(observation, policy, name="actor"), functional(observation, value, name="critic")
+    network = None if factory.encoder is None else functional(observation, [policy, value], name="network")
+    return Models(actor, critic, network)
 
 
-def _make_missing(agent: keras.Model, factory: NetworkFactory, width: int) -> None:
-    if agent.actor is None and agent.critic is None:
-        observation = factory.observation()
-        features = factory.features(observation)
-        policy = factory.head(width, gain=0.01)(factory.hidden(features))
-        value = factory.head(1)(factory.hidden(features))
-        agent.actor = functional(observation, policy, name="actor")
-        agent.critic = functional(observation, value, name="critic")
-        if factory.encoder is not None:
-            agent.network = functional(observation, [policy, value], name="network")
-    elif agent.actor is None:
-        agent.actor = factory.model("actor", width, gain=0.01)
-    elif agent.critic is None:
-        agent.critic = factory.model("critic", 1)
-
-
-def _value_comes_first(model: keras.Model, outputs: Any, width: int) -> bool:
+def _value_comes_first(model: keras.Model, outputs: Nest, width: int) -> bool:
     paths, parts = zip(*keras.tree.flatten_with_path(outputs))
     if len(parts) != 2:
         raise ValueError(
@@ -158,12 +197,14 @@ def _value_comes_first(model: keras.Model, outputs: Any, width: int) -> bool:
     valued = [bool(re.search("value|critic", name.lower())) for name in names]
     if isinstance(outputs, dict) and valued[0] == valued[1]:
         raise ValueError(f'Expected one output of `network` to be named "value". Received: {list(outputs)}.')
+    if valued[0] == valued[1]:
+        warnings.warn(
+            "Both outputs of `network` are one number, so the first was assumed to be the policy's. To settle it, "
+            'name the layer of the other "value".',
+            stacklevel=2,
+        )
     return valued[0] and not valued[1]
 
 
-def _random_layers(model: keras.Model) -> list[str]:
-    return sorted({type(layer).__name__ for layer in all_layers(model) if isinstance(layer, _RANDOM_LAYERS)})
-
-
-def _log(probabilities: Any) -> Any:
+def _log(probabilities: Tensor) -> Tensor:
     return ops.log(ops.maximum(probabilities, 1e-30))

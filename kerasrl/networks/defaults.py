@@ -3,40 +3,54 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import keras
 import numpy as np
 from keras import layers, ops
 
+from kerasrl._types import Nest, Tensor
+from kerasrl.envs.observations import Leaf
 from kerasrl.networks.encoders import convolve, wants_convolution
 from kerasrl.networks.normalizers import ObservationCoder, coded_shape, one_hot, pixel_scale
+from kerasrl.networks.replica import Replica
+
+
+class Shape(NamedTuple):
+    """Of the hidden layers. `units` are the user's, or None."""
+
+    units: Sequence[int] | None
+    default_units: Sequence[int]
+    activation: object
+    orthogonal: bool
 
 
 class NetworkFactory:
     """Builds functional models over an agent's observation, with seeded initial weights.
 
+    Args:
+        arguments: Gives what to call a user's encoder with.
+
     Attributes:
-        encoder: The model that all of the agent's default networks share: the user's, or one made for
-            images. None for other observations, where each network has its own layers.
+        encoder: The model that the agent's default networks share: the user's, or one made for images. None
+            for other observations, where each network has its own layers.
+        has_coded_inputs: Whether any network has been made that relies on the coder's present codings.
     """
 
     def __init__(
         self,
         coder: ObservationCoder,
         encoder: keras.Model | None,
-        arrange: Callable[[keras.Model, Any], Any],
-        hidden_units: Sequence[int] | None,
-        default_units: Sequence[int],
-        activation: Any,
-        orthogonal: bool,
+        arguments: Callable[[keras.Model, Nest], tuple[Nest, dict[str, Nest]]],
+        shape: Shape,
         rng: np.random.Generator,
     ) -> None:
-        self._coder, self.encoder, self._arrange = coder, encoder, arrange
-        self._hidden_units, self._default_units = hidden_units, default_units
-        self._activation, self._orthogonal, self.rng = activation, orthogonal, rng
+        self._coder, self._arguments, self._shape, self.rng = coder, arguments, shape, rng
+        self.encoder = self._given_encoder = encoder
+        self._has_encoder = encoder is not None or any(map(wants_convolution, coder.observations.leaves))
+        self.has_coded_inputs = False
 
-    def observation(self) -> Any:
+    def observation(self) -> Nest:
         """New symbolic inputs, nested like the space."""
         observations, inputs = self._coder.observations, []
         for leaf, coding in zip(observations.leaves, self._coder.codings):
@@ -44,47 +58,71 @@ class NetworkFactory:
             inputs.append(keras.Input(coded_shape(leaf, coding), dtype=dtype, name=leaf.name.replace("/", "_")))
         return observations.nest(inputs)
 
-    def features(self, observation: Any) -> Any:
+    def features(self, observation: Nest, share_encoder: bool = True) -> Tensor:
         """One vector for each observation."""
-        if self.encoder is None and any(map(wants_convolution, self._coder.observations.leaves)):
-            inputs = self.observation()
-            self.encoder = functional(inputs, self._join(inputs), name="encoder")
-        if self.encoder is None:
+        if not self._has_encoder:
             return self._join(observation)
-        return _concatenate(keras.tree.flatten(self.encoder(self._arrange(self.encoder, observation))))
+        encoder = self.encoder if share_encoder and self.encoder is not None else self._new_encoder()
+        if share_encoder:
+            self.encoder = encoder
+        inputs, keywords = self._arguments(encoder, observation)
+        if keywords and isinstance(encoder, Replica):
+            keywords = {"keywords": keywords}
+        return _concatenate(keras.tree.flatten(encoder(inputs, **keywords)))
 
-    def hidden(self, x: Any, always: bool = False) -> Any:
+    def hidden(self, x: Tensor, always: bool = False) -> Tensor:
         """The hidden layers. After an encoder there are none by default, unless they are `always` needed."""
-        units = self._hidden_units
+        units, activation = self._shape.units, self._shape.activation
         if units is None:
-            units = self._default_units if always or self.encoder is None else ()
+            units = self._shape.default_units if always or not self._has_encoder else ()
         for width in units:
-            x = layers.Dense(width, self._activation, kernel_initializer=self.initializer(math.sqrt(2)))(x)
+            if isinstance(activation, keras.Layer) and any(w.shape[-1] not in (1, width) for w in activation.weights):
+                raise ValueError(
+                    "`activation` has weights, which all hidden layers share, so their widths must be equal. "
+                    f"Received: {list(units)}. For a layer of its own after each, pass your own networks."
+                )
+            x = layers.Dense(width, activation, kernel_initializer=self.initializer(math.sqrt(2)))(x)
+            if isinstance(activation, keras.Layer) and not activation.built:
+                activation.build(x.shape)
         return x
 
     def head(self, width: int, activation: str | None = None, gain: float = 1.0) -> keras.Layer:
         return layers.Dense(width, activation, kernel_initializer=self.initializer(gain), dtype="float32")
 
-    def model(self, name: str | None, width: int, activation: str | None = None, gain: float = 1.0) -> keras.Model:
-        """From the observation to `width` outputs."""
-        observation = self.observation()
-        x = self.hidden(self.features(observation))
-        return functional(observation, self.head(width, activation, gain)(x), name=name)
-
-    def action_critic(self, name: str | None, action_width: int, width: int, activation: str | None) -> keras.Model:
-        """From `[observation, action]` to `width` outputs."""
-        observation, action = self.observation(), keras.Input((action_width,), name="action")
-        x = self.hidden(_concatenate([self.features(observation), action]), always=True)
-        return functional([observation, action], self.head(width, activation)(x), name=name)
+    def model(
+        self,
+        name: str | None,
+        widths: Sequence[int],
+        activation: str | None = None,
+        gain: float = 1.0,
+        action_width: int = 0,
+        share_encoder: bool = True,
+    ) -> keras.Model:
+        """From the observation, or with `action_width` from `[observation, action]`, to a head for each width."""
+        inputs = self.observation()
+        x = self.features(inputs, share_encoder)
+        if action_width:
+            inputs = [inputs, keras.Input((action_width,), name="action")]
+            x = _concatenate([x, inputs[1]])
+        x = self.hidden(x, always=bool(action_width))
+        heads = [self.head(width, activation, gain)(x) for width in widths]
+        return functional(inputs, heads[0] if len(heads) == 1 else heads, name=name)
 
     def initializer(self, gain: float) -> keras.Initializer:
         seed = int(self.rng.integers(2**31))
-        if self._orthogonal:
+        if self._shape.orthogonal:
             return keras.initializers.Orthogonal(gain, seed)
         # Small weights keep the first Q-values and actions near 0.
         return keras.initializers.VarianceScaling(1 / 3, distribution="uniform", seed=seed)
 
-    def _join(self, observation: Any) -> Any:
+    def _new_encoder(self) -> keras.Model:
+        if self._given_encoder is not None:
+            return Replica(self._given_encoder, "own_encoder", self.rng)
+        inputs = self.observation()
+        return functional(inputs, self._join(inputs), name="encoder")
+
+    def _join(self, observation: Nest) -> Tensor:
+        self.has_coded_inputs = True
         observations, parts = self._coder.observations, []
         for x, leaf, coding in zip(observations.flatten(observation), observations.leaves, self._coder.codings):
             if coding != "coded":
@@ -96,10 +134,10 @@ class NetworkFactory:
     def _convolution_initializer(self) -> keras.Initializer:
         # An orthogonal matrix the size of a CNN's dense layer takes seconds to draw, and learns no better.
         seed = int(self.rng.integers(2**31))
-        return keras.initializers.VarianceScaling(2 if self._orthogonal else 1, seed=seed)
+        return keras.initializers.VarianceScaling(2 if self._shape.orthogonal else 1, seed=seed)
 
 
-def functional(inputs: Any, outputs: Any, name: str | None) -> keras.Model:
+def functional(inputs: Nest, outputs: Nest, name: str | None) -> keras.Model:
     with warnings.catch_warnings():
         # Inputs are named by their whole path, since a bare key could clash with a layer's name.
         warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
@@ -107,14 +145,14 @@ def functional(inputs: Any, outputs: Any, name: str | None) -> keras.Model:
 
 
 class _OneHot(keras.Layer):
-    def __init__(self, leaf: Any) -> None:
+    def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         self._leaf = leaf
 
-    def call(self, index: Any) -> Any:
+    def call(self, index: Tensor) -> Tensor:
         return one_hot(index, self._leaf)
 
 
-def _concatenate(parts: list[Any]) -> Any:
+def _concatenate(parts: list[Tensor]) -> Tensor:
     parts = [x if len(x.shape) == 2 else layers.Reshape((math.prod(x.shape[1:]),))(x) for x in parts]
     return parts[0] if len(parts) == 1 else layers.Concatenate()(parts)

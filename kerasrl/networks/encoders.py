@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
+from kerasrl._types import Tensor
 from kerasrl.envs.observations import Leaf
 
 # Gives a new seeded initializer each time.
@@ -50,7 +50,7 @@ def impala_resnet(
     """
     initializer = _initializers(seed, gain=1.0)
 
-    def convolution(x: Any, width: int) -> Any:
+    def convolution(x: Tensor, width: int) -> Tensor:
         return layers.Conv2D(width, 3, padding="same", kernel_initializer=initializer(), **_LAST)(x)
 
     image = keras.Input(shape)
@@ -73,7 +73,7 @@ def wants_convolution(leaf: Leaf) -> bool:
     return min(_sides(leaf.shape)) >= 5
 
 
-def convolve(image: Any, initializer: Initializers, units: int = 512) -> Any:
+def convolve(image: Tensor, initializer: Initializers, units: int = 512) -> Tensor:
     x = _channels_last(image)
     large = min(x.shape[1:3]) >= _NATURE_MIN_SIDE
     for filters, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)) if large else ((16, 3, 1),):
@@ -98,7 +98,7 @@ def _sides(shape: Sequence[int]) -> Sequence[int]:
     return shape[1:] if len(shape) == 3 and _channels_first(shape) else shape[:2]
 
 
-def _channels_last(image: Any) -> Any:
+def _channels_last(image: Tensor) -> Tensor:
     shape = image.shape[1:]
     if len(shape) not in (2, 3, 4):
         raise ValueError(f"Expected the shape of an image, such as (96, 96, 3). Received: {shape}.")

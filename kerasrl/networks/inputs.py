@@ -7,9 +7,9 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from kerasrl._types import Tensor
 from kerasrl.networks.layers import all_layers, intercepted, is_stock
 from kerasrl.networks.normalizers import Coding
-from kerasrl.ops.losses import Tensor
 
 _LOOKUPS = (layers.Embedding, layers.CategoryEncoding)
 _SCALERS = (layers.Rescaling, layers.Normalization)

@@ -6,8 +6,8 @@ from functools import partial
 
 import keras
 
+from kerasrl._types import Tensor
 from kerasrl.backend import private
-from kerasrl.ops.losses import Tensor
 
 
 def all_layers(model: keras.Layer) -> Iterator[keras.Layer]:

@@ -1,15 +1,14 @@
 """Turning raw observations and rewards into what networks learn from. All of it is float32."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasrl.envs.interface import Frame
+from kerasrl._types import Nest, Tensor
 from kerasrl.envs.observations import Leaf, Observations
-from kerasrl.memory.segment import Segment
 
 # How a leaf reaches the networks: one-hot or in [0, 1]; as integers; or as floats that a network rescales.
 Coding = Literal["coded", "integer", "unscaled"]
@@ -36,7 +35,7 @@ class Moments(keras.Layer):
         self.mean.assign((mean + share * shift).astype(np.float32))
         self.stddev.assign(np.sqrt(variance).astype(np.float32))
 
-    def standardize(self, values: Any) -> Any:
+    def standardize(self, values: Tensor) -> Tensor:
         # Zeros until there are statistics, so that even the first rollout does not depend on the scale.
         scale = ops.sign(self.count) / ops.maximum(self.stddev, 1e-6 * ops.abs(self.mean) + 1e-20)
         return ops.clip((values - self.mean) * scale, -_CLIP, _CLIP)
@@ -56,16 +55,16 @@ class ObservationCoder(keras.Layer):
         self.moments = [Moments(observations.leaves[i].shape, f"moments_{i}") for i in self._normalized]
         self.built = True
 
-    def encode(self, values: Sequence[Any]) -> Any:
+    def encode(self, values: Sequence[Tensor]) -> Nest:
         """The networks' input, nested like the space, from raw leaves."""
         coded = [_code(*row) for row in zip(values, self.observations.leaves, self.codings)]
         for index, moments in zip(self._normalized, self.moments):
             coded[index] = moments.standardize(coded[index])
         return self.observations.nest(coded)
 
-    def update(self, frame: Frame) -> None:
+    def update(self, leaves: Sequence[np.ndarray]) -> None:
         for index, moments in zip(self._normalized, self.moments):
-            moments.update(frame[index])
+            moments.update(leaves[index])
 
 
 class RewardScaler(keras.Layer):
@@ -79,38 +78,19 @@ class RewardScaler(keras.Layer):
         self.moments = Moments((), "returns")
         self.built = True
 
-    def scale(self) -> Any:
+    def scale(self) -> Tensor:
         # Not the root of a sum of squares, which overflows float32 for returns above 1e19.
         mean, stddev = ops.abs(self.moments.mean), self.moments.stddev
         larger = ops.maximum(mean, stddev)
         safe = ops.where(larger > 0, larger, 1.0)
         return ops.where(larger > 0, safe * ops.sqrt(ops.square(mean / safe) + ops.square(stddev / safe)), 1.0)
 
-    def update(self, segment: Segment, gamma: float, open_returns: dict[int, float]) -> None:
-        """`open_returns` holds each stream's discounted return so far, and is brought up to date."""
-        streams = segment.streams.tolist()
-        running = np.array([open_returns.get(stream, 0.0) for stream in streams])
-        returns = np.empty(segment.shape)
-        for time, (reward, ended) in enumerate(zip(segment.reward, segment.ended)):
-            returns[time] = running = gamma * running + reward
-            running[ended] = 0
-        open_returns.update(zip(streams, running.tolist()))
-        self.moments.update(returns[segment.valid])
-
-    def update_from(self, rewards: np.ndarray, breaks: np.ndarray, gamma: float) -> None:
-        """From logged steps, where `breaks` marks each that the next does not follow."""
-        returns, running = np.empty(len(rewards)), 0.0
-        for row, (reward, broke) in enumerate(zip(rewards.tolist(), breaks.tolist())):
-            returns[row] = running = gamma * running + reward
-            running *= not broke
-        self.moments.update(returns)
-
 
 def coded_shape(leaf: Leaf, coding: Coding) -> tuple[int, ...]:
     return (int(leaf.sizes.sum()),) if leaf.sizes is not None and coding == "coded" else leaf.shape
 
 
-def one_hot(index: Any, leaf: Leaf) -> Any:
+def one_hot(index: Tensor, leaf: Leaf) -> Tensor:
     """A category leaf's indices as one flat vector, with a 1 for each entry."""
     assert leaf.sizes is not None
     if not leaf.shape:
@@ -128,7 +108,7 @@ def pixel_scale(leaf: Leaf) -> float:
     return 1 / max(float(leaf.space.high.max()), 1.0)
 
 
-def _code(value: Any, leaf: Leaf, coding: Coding) -> Any:
+def _code(value: Tensor, leaf: Leaf, coding: Coding) -> Tensor:
     if leaf.sizes is not None and leaf.start.any():
         value = value - leaf.start.astype(np.int32)
     if coding == "integer":

@@ -1,20 +1,22 @@
 """What a user's model returns: its shapes, and the range of its values."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from kerasrl._types import Nest, Tensor
+
 _DRAWS = 20
 _LARGEST_REDRAWN = 2**18
 
 
-def require_width(role: str, output: Any, width: int, meaning: str) -> None:
-    """Checks an output for a batch of observations. Any shape with `width` values for each will do."""
+def require_width(role: str, output: Nest, width: int, meaning: str) -> None:
+    """Checks an output for a batch of observations. Tensor shape with `width` values for each will do."""
     shape = [tuple(part.shape[1:]) for part in keras.tree.flatten(output)]
     if len(shape) != 1 or math.prod(shape[0]) != width:
         raise ValueError(
@@ -23,7 +25,7 @@ def require_width(role: str, output: Any, width: int, meaning: str) -> None:
         )
 
 
-def flat(output: Any) -> Any:
+def flat(output: Nest) -> Tensor:
     """A model's only output as float32 `[batch, values]`."""
     output = ops.cast(keras.tree.flatten(output)[0], "float32")
     return output if len(output.shape) == 2 else ops.reshape(output, (-1, math.prod(output.shape[1:])))
@@ -45,9 +47,26 @@ class Range:
     def of(cls, low: float, high: float, width: int, softmax: bool = False) -> "Range":
         return cls(np.full(width, low, np.float32), np.full(width, high, np.float32), softmax)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Range"]) -> "Range":
+        return cls(np.concatenate([part.low for part in parts]), np.concatenate([part.high for part in parts]))
+
+    @property
+    def is_bounded(self) -> np.ndarray:
+        """For each output."""
+        return np.isfinite(self.high - self.low)
+
     @property
     def bounded(self) -> bool:
-        return bool(np.isfinite(self.high - self.low).all())
+        return bool(self.is_bounded.all())
+
+    def where_bounded(self) -> "Range":
+        """With [-1, 1] for each output that lacks a bound, or that cannot vary."""
+        usable = self.is_bounded & (self.high > self.low)
+        return Range(np.where(usable, self.low, np.float32(-1)), np.where(usable, self.high, np.float32(1)))
+
+    def equals(self, other: "Range") -> bool:
+        return bool(np.allclose([self.low, self.high], [other.low, other.high], rtol=1e-2, atol=1e-2))
 
     @property
     def one_sided(self) -> bool:
@@ -69,15 +88,15 @@ class Range:
     def spans(self, low: float, high: float) -> bool:
         return bool((self.low == low).all() and (self.high == high).all())
 
-    def to_unit(self, values: Any) -> Any:
+    def to_unit(self, values: Tensor) -> Tensor:
         """From this range to [-1, 1]."""
         return values if self.spans(-1, 1) else (values - self.low) * (2 / (self.high - self.low)) - 1
 
-    def from_unit(self, values: Any) -> Any:
+    def from_unit(self, values: Tensor) -> Tensor:
         return values if self.spans(-1, 1) else (values + 1) * ((self.high - self.low) / 2) + self.low
 
 
-def find_range(run: Callable[[], Any], variables: Sequence[Any]) -> Range:
+def find_range(run: Callable[[], Tensor], variables: Sequence[keras.Variable]) -> Range:
     """The range of `run()`, a batch of a model's outputs.
 
     A final activation can hide in a nested or subclassed model, a Lambda or a bare op, and may be scaled
@@ -123,3 +142,9 @@ def require_unbounded(role: str, found: Range, meaning: str) -> None:
             f"Expected `{role}` to return {meaning}, which can be any number. Received a model that ends in a "
             "softmax. Remove the last activation."
         )
+
+
+def warn_unless_free(role: str, found: Range, meaning: str, fix: str = "Remove the last activation.") -> None:
+    if not found.free:
+        message = f"`{role}` should give {meaning}, which can be any number, but it gives only {found}. {fix}"
+        warnings.warn(message, stacklevel=2)

@@ -14,10 +14,10 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from kerasrl._types import Tensor
 from kerasrl.backend import private
 from kerasrl.networks.layers import all_layers, intercepted, is_stock
 from kerasrl.networks.outputs import Range, flat
-from kerasrl.ops.losses import Tensor
 
 # A bound stays where it is from the first size to the second.
 _FAR, _FARTHER = 1e6, 1e9

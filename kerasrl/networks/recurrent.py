@@ -1,10 +1,9 @@
 """The default network of a recurrent on-policy agent."""
 
-from typing import Any
-
 import keras
 from keras import layers, ops
 
+from kerasrl._types import Nest, Tensor
 from kerasrl.networks.defaults import NetworkFactory, functional
 
 
@@ -23,7 +22,7 @@ class TwinGRUCell(keras.Layer):
         ]
         self.built = True
 
-    def call(self, inputs: Any, states: Any) -> tuple[Any, list[Any]]:
+    def call(self, inputs: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         units = self.units
         previous, halves = states[0] * inputs[:, -1:], []
         for index, kernel in enumerate(self.kernels):
@@ -57,7 +56,7 @@ class RecurrentNetwork(keras.Model):
         self.value_head.build((None, units))
         self.built = True
 
-    def call(self, observation: Any, state: Any, episode_start: Any = None) -> tuple[Any, Any, Any]:
+    def call(self, observation: Nest, state: Tensor, episode_start: Tensor = None) -> tuple[Tensor, Tensor, Tensor]:
         if episode_start is None:
             x = self.trunk(observation)
             x = state = self.gru.cell(ops.concatenate([x, ops.ones_like(x[:, :1])], axis=1), [state])[0]

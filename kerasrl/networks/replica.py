@@ -1,11 +1,12 @@
 """Target networks and twin critics."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 import numpy as np
+
+from kerasrl._types import Nest
 
 
 @dataclass
@@ -14,9 +15,12 @@ class _Link:
 
     origin: keras.Model
     # What takes the place of each of the origin's weights.
-    stand_ins: list[Any]
+    stand_ins: list[keras.Variable]
     # Each of the replica's own weights, and the source's that it was made from.
-    followed: list[tuple[Any, Any]] = field(default_factory=list)
+    followed: list[tuple[keras.Variable, keras.Variable]] = field(default_factory=list)
+    # Whether each of those sources was trainable when last seen.
+    trainable: list[bool] = field(default_factory=list)
+    on_load: Callable[[], None] | None = None
 
 
 class Replica(keras.Model):
@@ -33,7 +37,11 @@ class Replica(keras.Model):
     """
 
     def __init__(
-        self, source: keras.Model, name: str, rng: np.random.Generator | None = None, shared: Iterable[Any] = ()
+        self,
+        source: keras.Model,
+        name: str,
+        rng: np.random.Generator | None = None,
+        shared: Iterable[keras.Variable] = (),
     ) -> None:
         super().__init__(name=name, dtype="float32", autocast=False)
         theirs = source.link if isinstance(source, Replica) else _Link(source, source.weights)
@@ -51,27 +59,40 @@ class Replica(keras.Model):
                 initializer="zeros",
                 dtype=weight.dtype,
                 trainable=trainable,
-                regularizer=weight.regularizer if trainable else None,
+                regularizer=None if rng is None else weight.regularizer,
                 constraint=weight.constraint,
                 name=f"{weight.name}_{index}",
             )
             copy.assign(value)
             self.link.stand_ins.append(copy)
             self.link.followed.append((copy, weight))
+            self.link.trainable.append(weight.trainable)
         self.built = True
 
-    def call(self, inputs: Any, training: bool = False) -> Any:
+    def call(self, inputs: Nest, training: bool = False, keywords: dict[str, Nest] | None = None) -> Nest:
         weights = self.link.origin.weights
         known = {id(weight) for weight in weights}
         seeds = [variable for variable in self.link.origin.variables if id(variable) not in known]
         pairs = list(zip(weights + seeds, self.link.stand_ins + seeds))
         with keras.StatelessScope(pairs) as scope:
             before = [scope.get_current_value(variable) for variable, _ in pairs]
-            outputs = self.link.origin(inputs, training=training)
+            outputs = self.link.origin(inputs, **(keywords or {}), training=training)
         for (variable, stand_in), value in zip(pairs, before):
             if scope.get_current_value(variable) is not value:
                 stand_in.assign(scope.get_current_value(variable))
         return outputs
+
+    def load_own_variables(self, store: object) -> None:
+        super().load_own_variables(store)
+        if self.link.on_load is not None:
+            self.link.on_load()
+
+    def follow_freezing(self) -> None:
+        """Freezes or thaws a twin's weights as the source's have been."""
+        for (ours, theirs), was_trainable in zip(self.link.followed, self.link.trainable):
+            if theirs.trainable != was_trainable:
+                ours.trainable = theirs.trainable
+        self.link.trainable = [theirs.trainable for _, theirs in self.link.followed]
 
     def follow(self, rate: float) -> None:
         """Moves each weight this fraction of the way to the source's."""

@@ -6,7 +6,7 @@ import re
 import keras
 from gymnasium import spaces
 
-from kerasrl.ops.losses import Tensor
+from kerasrl._types import Tensor
 
 ACTION_NAME = r"(^|[^a-z])(action|acts?($|[^a-z]))"
 # A parameter with a default takes the action only under one of these names.

@@ -9,12 +9,12 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from kerasrl._types import Tensor
 from kerasrl.envs.interface import Interface
 from kerasrl.envs.observations import Leaf
 from kerasrl.networks.inputs import InputProbe, has_lookup
 from kerasrl.networks.normalizers import Coding, coded_shape
 from kerasrl.networks.signature import ACTION_NAME, Signature
-from kerasrl.ops.losses import Tensor
 
 _ACTION = -1
 

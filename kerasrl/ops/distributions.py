@@ -7,12 +7,12 @@ the same action. Discrete distributions take standard Gumbel noise, and the othe
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from keras import ops
 
-from kerasrl.ops.losses import ILLEGAL, Tensor, masked_argmax, select
+from kerasrl._types import Tensor
+from kerasrl.ops.losses import ILLEGAL, masked_argmax, select
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -97,7 +97,7 @@ class EpsilonGreedy(Distribution):
     """
 
     def __init__(
-        self, values: Tensor, epsilon: Any, mask: Tensor | None = None, sizes: Sequence[int] | None = None
+        self, values: Tensor, epsilon: Tensor, mask: Tensor | None = None, sizes: Sequence[int] | None = None
     ) -> None:
         self.values, self._mask, self._sizes = values, mask, sizes
         self._epsilon = ops.convert_to_tensor(epsilon, "float32")
@@ -130,7 +130,7 @@ class EpsilonGreedy(Distribution):
 class Normal(Distribution):
     """Independent normal dimensions along the last axis. `stddev` broadcasts against `mean`."""
 
-    def __init__(self, mean: Tensor, stddev: Any) -> None:
+    def __init__(self, mean: Tensor, stddev: Tensor) -> None:
         self._mean, self._stddev = mean, ops.convert_to_tensor(stddev, "float32")
 
     def mode(self) -> Tensor:

@@ -1,12 +1,9 @@
 """Losses for each sample, and the small reductions around them."""
 
-from typing import Any
-
 from keras import ops
 
 from kerasrl import backend
-
-Tensor = Any
+from kerasrl._types import Tensor
 
 # Below any real value or logit, yet finite, so that a probability of 0 times it is 0.
 ILLEGAL = -1e30
@@ -68,7 +65,7 @@ def quantile_loss(*, targets: Tensor, quantiles: Tensor, kappa: float = 1.0) -> 
     return ops.sum(ops.mean(losses, axis=-1), axis=-1)
 
 
-def clipped_surrogate_loss(*, ratios: Tensor, advantages: Tensor, clip_range: Any) -> Tensor:
+def clipped_surrogate_loss(*, ratios: Tensor, advantages: Tensor, clip_range: Tensor) -> Tensor:
     """PPO's objective (Schulman et al., 2017, arXiv:1707.06347), negated."""
     require_same_shape(ratios=ratios, advantages=advantages)
     clipped = ops.clip(ratios, 1 - clip_range, 1 + clip_range)

@@ -5,11 +5,10 @@ its final observation. `discounts` are 0 after termination, and `ends` are true 
 truncation. That is what lets a truncated episode bootstrap without leaking into the next.
 """
 
-from typing import Any
-
 from keras import ops
 
-from kerasrl.ops.losses import Tensor, require_same_shape
+from kerasrl._types import Tensor
+from kerasrl.ops.losses import require_same_shape
 
 
 def generalized_advantages(
@@ -51,7 +50,7 @@ def vtrace(
 def _backward_sum(terms: Tensor, decays: Tensor) -> Tensor:
     """`sums[t] = terms[t] + decays[t] * sums[t + 1]`."""
 
-    def step(later: Tensor, row: Any) -> tuple[Tensor, Tensor]:
+    def step(later: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
         total = row[0] + row[1] * later
         return total, total
 

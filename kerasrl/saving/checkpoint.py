@@ -5,52 +5,224 @@ The agent's own variables carry the training state. `container` has the files' l
 
 import functools
 import os
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
-from numpy.typing import ArrayLike
 
+from kerasrl.backend import private
 from kerasrl.envs.interface import Interface
-from kerasrl.envs.spaces import from_config
+from kerasrl.envs.spaces import from_config, to_config
+from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.networks.given import Readings
 from kerasrl.saving import container, files, replay_file, state
+from kerasrl.saving.state import Contents, Freezing, Header, Store
+
+_AS_IT_WAS = (
+    "Compile the agent as it was, with the same layers frozen and the same kind of learning rate, or call "
+    "`agent.load_weights(path, training_state=False)` to load the weights alone."
+)
 
 
-def save(agent: keras.Model, path: str, overwrite: bool) -> None:
-    require_writable(agent, path, overwrite)
-    container.write(agent, path, replay_file.writer(agent._replay()))
+class SavedPosition(NamedTuple):
+    """Where a call of `fit` stood, as JSON, and the best weights of each `EarlyStopping`."""
+
+    progress: dict[str, Any]
+    best_weights: dict[str, list[np.ndarray]]
 
 
-def require_writable(agent: keras.Model, path: str, overwrite: bool) -> None:
+class Position(Protocol):
+    def describe(self) -> SavedPosition: ...
+
+
+class SavingHooks(NamedTuple):
+    """The agent's bound methods.
+
+    Attributes:
+        contents: Gives None if it is not built.
+        build_for: Builds it for a file's spaces, or checks them, and has it take the file's readings.
+    """
+
+    contents: Callable[[], Contents | None]
+    optimizers: Callable[[], state.Optimizers]
+    variables: Callable[[], list[keras.Variable]]
+    build_for: Callable[[Interface, str, Readings], None]
+
+
+class Checkpoints:
+    """Writes and reads one agent's files.
+
+    Attributes:
+        position: Of the running `fit`, which files then hold.
+        loaded_position: What the last file that was loaded held, for `fit` to take.
+        stand_ins: Local folders, and the URLs that they stand for.
+    """
+
+    def __init__(self, hooks: SavingHooks) -> None:
+        self._hooks = hooks
+        self.position: Position | None = None
+        self.loaded_position: SavedPosition | None = None
+        self.stand_ins: dict[str, str] = {}
+        self._in_load_weights = False
+
+    def locate(self, path: str | os.PathLike[str]) -> str:
+        for folder, url in self.stand_ins.items():
+            if str(path).startswith(folder):
+                return url + str(path).removeprefix(folder).replace("\\", "/")
+        return str(path)
+
+    def save(self, model: keras.Model, path: str, overwrite: bool) -> None:
+        require_writable(model, path, overwrite)
+        container.write(model, path, replay_file.writer(self._replay()))
+
+    def load_weights(self, model: keras.Model, path: str, training_state: bool) -> None:
+        """Checks all that it can first, and undoes its changes if Keras fails all the same."""
+        with container.opened(path, with_replay=training_state) as file:
+            header = file.header
+            if training_state and header["class_name"] not in (base.__name__ for base in type(model).__mro__):
+                raise ValueError(
+                    f"{path} holds a {header['class_name']}, and this agent is a {type(model).__name__}. "
+                    "Pass `training_state=False` to load the weights alone."
+                )
+            if model.built:
+                state.require_same_weights(model, header)
+            contents = self._build_for(header, f"the agent in {path}")
+            state.require_same_weights(model, header)
+            if file.replay is not None:
+                replay_file.verify_replay(contents.replay, file.replay)
+            before, freezing = [(v, v.numpy()) for v in self._hooks.variables()], Freezing.of(model)
+            self._in_load_weights = True
+            try:
+                if training_state:
+                    state.restore_freezing(model, header, warn=True)
+                    state.require_same_optimizers(self._hooks.optimizers(), header, _AS_IT_WAS)
+                file.load_weights(model)
+                if not training_state:
+                    for part in contents.of_weights:
+                        part.set_state(header["state"])
+                    return
+                if not model.compiled and header["optimizers"]:
+                    _compile_as_saved(model, header)
+                self._restore(model, contents, file.store, header)
+                if file.replay is not None:
+                    replay_file.read_replay(contents.replay, file.replay)
+            except BaseException:
+                freezing.apply(model)
+                for variable, value in before:
+                    variable.assign(value)
+                raise
+            finally:
+                self._in_load_weights = False
+
+    # Behind the hooks that Keras calls.
+
+    def write_state(self, model: keras.Model, store: Store) -> None:
+        header: Header = {"class_name": type(model).__name__, "spaces": None}
+        if (contents := self._hooks.contents()) is None:
+            state.write_header(store, header)
+            return
+        progress, best_weights = self.position.describe() if self.position else (None, {})
+        optimizers = self._hooks.optimizers()
+        for name, optimizer in optimizers.items():
+            state.write_arrays(store, f"optimizer.{name}", optimizer.variables)
+        for number, weights in enumerate(best_weights.values()):
+            state.write_arrays(store, f"best.{number}", weights)
+        state.write_arrays(store, "seeds", state.seed_states(model))
+        parts = [*contents.of_training, *contents.of_weights]
+        header |= {
+            "spaces": [to_config(contents.interface.observations.space), to_config(contents.interface.actions.space)],
+            "weights": state.shapes(model),
+            "trainable": Freezing.of(model),
+            "readings": contents.readings,
+            "state": {key: value for part in parts for key, value in part.get_state().items()},
+            "compile": _compile_config(model) if optimizers else None,
+            "optimizers": state.describe(optimizers),
+            "position": progress,
+            "best_weights": list(best_weights),
+            "replay_asset": private.is_in_archive(store) and replay_file.is_kept(contents.replay),
+        }
+        state.write_header(store, header)
+
+    def read_state(self, model: keras.Model, store: Store) -> None:
+        header = state.read_header(store)
+        keras.Model.load_own_variables(model, {key: store[key] for key in store.keys() if key.isdigit()})  # noqa: SIM118
+        if self._in_load_weights or header["spaces"] is None:
+            return
+        contents = self._build_for(header, "the file")
+        state.restore_freezing(model, header, warn=False)
+        fix = "Open it with `compile=False`, and then compile the agent yourself."
+        state.require_same_optimizers(
+            self._hooks.optimizers(), header, fix if private.is_in_archive(store) else _AS_IT_WAS
+        )
+        self._restore(model, contents, store, header)
+        container.expect_asset(model, store, header)
+
+    def save_assets(self, folder: str) -> None:
+        container.save_asset(folder, replay_file.writer(self._replay()))
+
+    def load_assets(self, model: keras.Model, folder: str | None) -> None:
+        container.load_asset(model, folder, functools.partial(replay_file.load_replay, self._replay()))
+
+    def _replay(self) -> ReplayBuffer | None:
+        contents = self._hooks.contents()
+        return None if contents is None else contents.replay
+
+    def _build_for(self, header: Header, source: str) -> Contents:
+        if header["spaces"] is None:
+            raise ValueError("The file holds an agent that was not built, and so has no weights.")
+        self._hooks.build_for(Interface(*map(from_config, header["spaces"])), source, header["readings"])
+        contents = self._hooks.contents()
+        assert contents is not None
+        return contents
+
+    def _restore(self, model: keras.Model, contents: Contents, store: Store, header: Header) -> None:
+        """Everything in the store but the agent's own weights."""
+        seeds = state.seed_states(model)
+        state.assign(seeds, state.read_arrays(store, "seeds", len(seeds)))
+        state.restore_optimizers(self._hooks.optimizers(), store, header)
+        for part in (*contents.of_training, *contents.of_weights):
+            part.set_state(header["state"])
+        names, count = enumerate(header["best_weights"]), len(header["weights"])
+        best_weights = {name: state.read_arrays(store, f"best.{number}", count) for number, name in names}
+        self.loaded_position = SavedPosition(header["position"], best_weights) if header["position"] else None
+
+
+def _compile_config(model: keras.Model) -> dict[str, Any] | None:
+    """None if a schedule, loss or metric has no config, which a `.weights.h5` file does not need."""
+    try:
+        return dict(model.get_compile_config())
+    except (NotImplementedError, TypeError):
+        return None
+
+
+def _compile_as_saved(model: keras.Model, header: Header) -> None:
+    try:
+        arguments = keras.saving.deserialize_keras_object(header["compile"])
+    except (TypeError, ValueError):
+        arguments = None
+    if arguments is not None:
+        model.compile_from_config(header["compile"])
+        return
+    warnings.warn(
+        "The agent was compiled with objects of your own, which the file cannot make. So it is left uncompiled, and "
+        "its optimizers' state was not loaded. To train on, call `compile` as before, and then `load_weights`.",
+        stacklevel=2,
+    )
+
+
+def require_writable(model: keras.Model, path: str, overwrite: bool) -> None:
     if not files.exists(path):
         return
     if not overwrite:
         raise FileExistsError(f"{path} exists, and `overwrite` is False.")
-    floats = (weight.numpy() for weight in agent.weights if "float" in weight.dtype)
+    floats = (weight.numpy() for weight in model.weights if "float" in weight.dtype)
     if not all(np.isfinite(weight).all() for weight in floats):
         raise FloatingPointError(
             f"The agent's weights are not finite, so {path} was left as it was. Lower the learning rate and go on "
             "from that file. To keep these weights too, save them under a new name."
         )
-
-
-def save_assets(agent: keras.Model, folder: str) -> None:
-    container.save_asset(folder, replay_file.writer(agent._replay()))
-
-
-def load_assets(agent: keras.Model, folder: str | None) -> None:
-    container.load_asset(agent, folder, functools.partial(replay_file.load_replay, agent._replay()))
-
-
-def load_own_variables(agent: keras.Model, store: Mapping[str, ArrayLike]) -> None:
-    header = state.read_header(store)
-    keras.Model.load_own_variables(agent, {key: store[key] for key in store.keys() if key.isdigit()})  # noqa: SIM118
-    if not agent._runtime.loads_weights_only:
-        if agent._runtime.optimizers:
-            state.require_same_optimizers(agent, header)
-        state.restore_state(agent, store, header)
-        container.expect_asset(agent, store, header)
 
 
 def load_agent(
@@ -70,48 +242,10 @@ def load_agent(
     with container.opened(str(path), with_replay=True) as contents:
         agent = contents.load_model(custom_objects, **options)
         if contents.replay is not None:
-            replay_file.load_replay(agent._replay(), contents.replay)
+            replay_file.load_replay(agent.replay, contents.replay)
         return agent
 
 
 def read_header(path: str) -> state.Header:
     with container.opened(path, with_replay=False) as contents:
         return contents.header
-
-
-def load_weights(agent: keras.Model, path: str, training_state: bool) -> None:
-    """Checks all that it can first, and undoes its changes if Keras fails all the same."""
-    with container.opened(path, with_replay=training_state) as contents:
-        header, store, replay = contents.header, contents.store, contents.replay
-        interface = Interface(*map(from_config, header["spaces"]))
-        if training_state and header["class_name"] not in (base.__name__ for base in type(agent).__mro__):
-            raise ValueError(
-                f"{path} holds a {header['class_name']}, and this agent is a {type(agent).__name__}. "
-                "Pass `training_state=False` to load the weights alone."
-            )
-        was_compiled = agent.compiled
-        agent._meet(interface, f"the agent in {path}")
-        state.require_same_weights(agent, header)
-        if training_state:
-            if replay is not None:
-                replay_file.verify_replay(agent._replay(), replay)
-            if was_compiled:
-                state.require_same_optimizers(agent, header)
-        before = [(variable, variable.numpy()) for variable in agent._all_variables()]
-        agent._runtime.loads_weights_only = True
-        try:
-            contents.load_weights(agent)
-            if training_state:
-                if not was_compiled and header["compile"]:
-                    agent.compile_from_config(header["compile"])
-                state.restore_state(agent, store, header)
-                if replay is not None:
-                    replay_file.read_replay(agent._replay(), replay)
-            elif agent._state.masked is None:
-                agent._state.masked = header["state"]["masked"]
-        except BaseException:
-            for variable, value in before:
-                variable.assign(value)
-            raise
-        finally:
-            agent._runtime.loads_weights_only = False

@@ -18,6 +18,7 @@ from typing import IO
 import h5py
 import keras
 
+from kerasrl.backend import private
 from kerasrl.saving import files, hdf5, state
 from kerasrl.saving.errors import DamagedFile
 from kerasrl.saving.replay_file import GROUP
@@ -146,7 +147,7 @@ def expect_asset(model: keras.Model, store: object, header: state.Header) -> Non
     Keras does not call `load_assets` for a file with no assets. It does load the model's attributes next.
     """
     # Keras's `load_weights` reads straight from the archive, and never loads assets.
-    if header.get("replay_asset") and not _calling_keras.get() and not state.is_in_archive(store):
+    if header.get("replay_asset") and not _calling_keras.get() and not private.is_in_archive(store):
         vars(model)[_ALARM] = _Alarm(lambda: vars(model).pop(_ALARM))
 
 

@@ -7,15 +7,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kerasrl import _checks
+from kerasrl._types import Nest, Tensor
+from kerasrl.memory.segment import Spec
 from kerasrl.networks.layers import all_layers
 from kerasrl.saving import checkpoint, files
 from kerasrl.saving.input_names import input_names
 
+# From raw observations, a mask, a state and noise to the actions and the next state. All but the first may be None.
+Serve = Callable[[Nest, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
-def export(agent: keras.Model, path: str, format: str, serve: Callable[..., tuple[object, object]]) -> None:
-    """`serve(leaves, mask, state, noise)` gives the actions and the next state."""
+
+def export(model: keras.Model, path: str, format: str, spec: Spec, takes_mask: bool, serve: Serve) -> None:
     _checks.one_of("tf_saved_model", "litert", "onnx")("format", format)
-    if format != "tf_saved_model" and any("16" in layer.compute_dtype for layer in all_layers(agent)):
+    if format != "tf_saved_model" and any("16" in layer.compute_dtype for layer in all_layers(model)):
         raise ValueError(
             f'`format="{format}"` needs float32, and this agent uses mixed precision. Save its weights, make it '
             "again in float32, call `load_weights(path, training_state=False)`, and export that."
@@ -23,24 +27,24 @@ def export(agent: keras.Model, path: str, format: str, serve: Callable[..., tupl
     # Imported here, since training on JAX must not load TensorFlow.
     from kerasrl.backend.serving import Servable
 
-    interface = agent._interface
+    interface = spec.interface
     actions = interface.actions
     leaves = dict(zip(input_names([leaf.name for leaf in interface.leaves]), interface.leaves))
     inputs: dict[str, tuple[tuple[int, ...], DTypeLike]] = {
         name: (leaf.shape, leaf.space.dtype) for name, leaf in leaves.items()
     }
     inner_dtypes: dict[str, DTypeLike] = {name: leaf.dtype for name, leaf in leaves.items()}
-    if agent._state.masked and not agent._mask_in_observation():
+    if takes_mask:
         inputs["action_mask"], inner_dtypes["action_mask"] = ((actions.width,), np.bool_), np.bool_
-    if agent._state_size:
-        inputs["state"], inner_dtypes["state"] = ((agent._state_size,), np.float32), np.float32
+    if spec.state_size:
+        inputs["state"], inner_dtypes["state"] = ((spec.state_size,), np.float32), np.float32
 
     def policy(named: dict[str, object], noise: object) -> dict[str, object]:
-        arrays = [named[name] for name in leaves]
-        action, next_state = serve(arrays, named.get("action_mask"), named.get("state"), noise)
+        observations = interface.observations.nest([named[name] for name in leaves])
+        action, next_state = serve(observations, named.get("action_mask"), named.get("state"), noise)
         return {"action": action} if next_state is None else {"action": action, "next_state": next_state}
 
     noise = ("gumbel" if actions.discrete else "normal", actions.noise_width)
-    checkpoint.require_writable(agent, path, overwrite=True)
+    checkpoint.require_writable(model, path, overwrite=True)
     with files.writing(path, make_parents=True) as staged:
         Servable(policy, inputs, inner_dtypes, actions.space.dtype, noise).write(staged, format)

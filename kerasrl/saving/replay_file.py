@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.memory.store import Store
 from kerasrl.saving.errors import DamagedFile
 
 GROUP = "kerasrl_replay"
@@ -23,30 +24,36 @@ def writer(replay: ReplayBuffer | None) -> Callable[[h5py.File], None] | None:
     return (lambda file: write_replay(replay, file)) if replay is not None and is_kept(replay) else None
 
 
-def load_replay(replay: ReplayBuffer, file: h5py.File) -> None:
+def load_replay(replay: ReplayBuffer | None, file: h5py.File) -> None:
     verify_replay(replay, file)
     read_replay(replay, file)
 
 
 def write_replay(replay: ReplayBuffer, file: h5py.File) -> None:
     group = file.create_group(GROUP)
-    group.attrs["header"] = json.dumps(replay._header())
-    arrays = replay._arrays()
+    store = _store(replay)
+    group.attrs["header"] = json.dumps(store.header())
+    arrays = store.arrays()
     group.attrs["arrays"] = json.dumps(list(arrays))
     for name, array in arrays.items():
         group.create_dataset(name, data=array).attrs["crc32"] = _checksum(array)
 
 
-def verify_replay(replay: ReplayBuffer, file: h5py.File) -> None:
+def verify_replay(replay: ReplayBuffer | None, file: h5py.File) -> None:
     """Reads all of it once, because loading overwrites the agent's own and cannot be undone."""
     stated = json.loads(file[GROUP].attrs.get("arrays", "[]"))
     missing = [name for name in stated if name not in file[GROUP]] + ["header"] * ("header" not in file[GROUP].attrs)
     if missing:
         raise DamagedFile(f'The replay in this file is damaged: "{missing[0]}" is missing. Use another copy.')
-    capacity = json.loads(file[GROUP].attrs["header"])["capacity"]
-    if capacity != replay.capacity:
+    header, store = json.loads(file[GROUP].attrs["header"]), _store(replay)
+    if (theirs := header.get("extras", {})) != (ours := store.describe_extras()):
         raise ValueError(
-            f"The file's replay has a capacity of {capacity:,}, and the agent's has {replay.capacity:,}. Make them "
+            f"The file's replay has the extras {theirs}, and the agent's has {ours}. Give the agent the same `extras`, "
+            "or call `load_weights(path, training_state=False)` to load the weights alone."
+        )
+    if (capacity := header["capacity"]) != store.capacity:
+        raise ValueError(
+            f"The file's replay has a capacity of {capacity:,}, and the agent's has {store.capacity:,}. Make them "
             "equal, or pass `training_state=False` to load the weights alone."
         )
     for name, dataset in file[GROUP].items():
@@ -54,7 +61,7 @@ def verify_replay(replay: ReplayBuffer, file: h5py.File) -> None:
             raise DamagedFile(f'The replay in this file is damaged: "{name}" does not match its checksum.')
 
 
-def read_replay(replay: ReplayBuffer, file: h5py.File) -> None:
+def read_replay(replay: ReplayBuffer | None, file: h5py.File) -> None:
     group = file[GROUP]
 
     def fill(arrays: dict[str, np.ndarray]) -> None:
@@ -65,7 +72,13 @@ def read_replay(replay: ReplayBuffer, file: h5py.File) -> None:
                     raise DamagedFile(f'The replay in this file is damaged: "{name}" is missing. Use another copy.')
                 group[name].read_direct(array)
 
-    replay._restore(json.loads(group.attrs["header"]), fill)
+    _store(replay).restore(json.loads(group.attrs["header"]), fill)
+
+
+def _store(replay: ReplayBuffer | None) -> Store:
+    if replay is None or replay.store is None:
+        raise ValueError("The file holds a replay, and this agent has none. Load it with `training_state=False`.")
+    return replay.store
 
 
 def _checksum(array: np.ndarray | h5py.Dataset) -> int:

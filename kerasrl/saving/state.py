@@ -1,58 +1,51 @@
 """All that training needs besides weights and replay, and its form in a file."""
 
 import json
-from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass, field
-from typing import Any
+import warnings
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kerasrl.envs.spaces import to_config
+from kerasrl.envs.interface import Interface
+from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.networks.given import Readings
+from kerasrl.networks.layers import all_layers
 from kerasrl.saving.errors import DamagedFile
-from kerasrl.saving.replay_file import is_kept
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "kerasrl"
+# A `LossScaleOptimizer` lists this many variables of its own before those of its inner optimizer.
+_LOSS_SCALE_VARIABLES = 4
 
 Header = dict[str, Any]
+Store = MutableMapping[str, ArrayLike]
+Optimizers = Mapping[str, keras.Optimizer]
 
 
-@dataclass
-class TrainingState:
-    """Counters and random streams.
+class Stateful(Protocol):
+    """A part of an agent. Its state is JSON, under keys that no other part uses."""
+
+    def get_state(self) -> dict[str, Any]: ...
+
+    def set_state(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Contents(NamedTuple):
+    """What a built agent saves, besides its variables and optimizers.
 
     Attributes:
-        rng: For training's environments, exploration and sampling.
-        user_rng: For `act` and `evaluate`, which therefore never disturb training.
-        debt: The updates that are due, with the fraction that carries over.
-        masked: Whether training has used action masks. None before it has seen a step.
-        open_returns: The reward scaler's discounted return for each stream.
-        assigned: Scheduled settings that changed after construction, and so belong to the run.
+        of_training: The parts that `training_state=False` leaves as they are.
+        of_weights: Those that belong with the weights.
     """
 
-    seed: int
-    steps: int = 0
-    episodes: int = 0
-    updates: int = 0
-    debt: float = 0.0
-    masked: bool | None = None
-    open_returns: dict[int, float] = field(default_factory=dict)
-    assigned: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self.rng, self.user_rng = self.stream(0), self.stream(1)
-
-    def stream(self, number: int) -> np.random.Generator:
-        return np.random.default_rng([number, self.seed])
-
-    @property
-    def validation_seed(self) -> int:
-        return int(self.stream(2).integers(2**30))
-
-
-_PLAIN = ("seed", "steps", "episodes", "updates", "debt", "masked")
+    interface: Interface
+    readings: Readings
+    replay: ReplayBuffer | None
+    of_training: Sequence[Stateful]
+    of_weights: Sequence[Stateful]
 
 
 def require_known_version(version: object) -> None:
@@ -72,93 +65,109 @@ def read_header(store: Mapping[str, ArrayLike]) -> Header:
     require_known_version(header.get("format_version"))
     if missing := [key for key in header.get("arrays", ()) if key not in store]:
         raise DamagedFile(f'This file is damaged: it should hold "{missing[0]}", and does not. Use another copy.')
-    return header
+    return _from_format_1(header) if header["format_version"] == 1 else header
 
 
-def is_in_archive(store: object) -> bool:
-    """Whether the store that Keras gave a hook is a member of a `.keras` file."""
-    return getattr(store, "archive", None) is not None
-
-
-def write_state(agent: keras.Model, store: MutableMapping[str, ArrayLike]) -> None:
-    state, runtime = agent._state, agent._runtime
-    position, best_weights = runtime.position.describe() if runtime.position else (None, {})
-    optimizers = runtime.optimizers.named if runtime.optimizers else {}
-    arrays = {f"optimizer.{name}": optimizer.variables for name, optimizer in optimizers.items()}
-    arrays |= {f"best.{index}": weights for index, weights in enumerate(best_weights.values())}
-    arrays["seeds"] = _seed_states(agent)
-    for prefix, values in arrays.items():
-        for index, value in enumerate(values):
-            store[f"{prefix}.{index}"] = keras.ops.convert_to_numpy(value)
-    header = {
-        "format_version": FORMAT_VERSION,
-        "class_name": type(agent).__name__,
-        "spaces": [to_config(space) for space in agent._spaces()],
-        "weights": _shapes(agent.weights),
-        "state": {name: getattr(state, name) for name in _PLAIN},
-        "random": [rng.bit_generator.state for rng in (state.rng, state.user_rng)],
-        "assigned": {name: keras.saving.serialize_keras_object(vars(agent)[name]) for name in agent._assigned()},
-        "compile": agent.get_compile_config() if optimizers else None,
-        "optimizers": _describe(optimizers),
-        "position": position,
-        "best_weights": list(best_weights),
-        "arrays": list(store.keys()),
-        "replay_asset": is_in_archive(store) and is_kept(agent._replay()),
-    }
+def write_header(store: Store, header: Header) -> None:
+    """Last, since it lists what else the store holds."""
+    header = {"format_version": FORMAT_VERSION, **header, "arrays": list(store.keys())}
     store[HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
 
 
-def require_same_weights(agent: keras.Model, header: Header) -> None:
-    if header["weights"] != _shapes(agent.weights):
+def write_arrays(store: Store, prefix: str, arrays: Sequence[object]) -> None:
+    for index, array in enumerate(arrays):
+        store[f"{prefix}.{index}"] = keras.ops.convert_to_numpy(array)
+
+
+def read_arrays(store: Store, prefix: str, count: int) -> list[np.ndarray]:
+    return [np.asarray(store[f"{prefix}.{index}"]) for index in range(count)]
+
+
+def assign(variables: Sequence[keras.Variable], arrays: Sequence[np.ndarray]) -> None:
+    for variable, array in zip(variables, arrays):
+        # The backends count and seed in different integer types.
+        variable.assign(array.astype(variable.dtype))
+
+
+def seed_states(model: keras.Model) -> list[keras.Variable]:
+    """The states of the model's `SeedGenerator` and its layers', which Keras leaves out of files."""
+    weights = {id(weight) for weight in model.weights}
+    return [variable for variable in model.variables if id(variable) not in weights]
+
+
+def shapes(model: keras.Model) -> list[list[int]]:
+    return [list(weight.shape) for weight in model.weights]
+
+
+def require_same_weights(model: keras.Model, header: Header) -> None:
+    if header["weights"] != shapes(model):
         raise ValueError(
             f"The file holds a {header['class_name']} with weights of shapes {header['weights']}, but this "
-            f"{type(agent).__name__} has {_shapes(agent.weights)}. Make the agent with the same networks and "
+            f"{type(model).__name__} has {shapes(model)}. Make the agent with the same networks and "
             "normalisers, or open a .keras file with `keras.saving.load_model`."
         )
 
 
-def require_same_optimizers(agent: keras.Model, header: Header) -> None:
-    ours, theirs = _describe(agent._runtime.optimizers.named), header["optimizers"]
-    if theirs and ours != theirs:
-        raise ValueError(
-            f"The file's optimizers are {theirs}, but the agent's are {ours} (class, and number of variables). "
-            "Compile the agent as it was, with the same layers frozen and the same kind of learning rate, or "
-            "pass `training_state=False` to load the weights alone."
+class Freezing(NamedTuple):
+    """Which of a model's layers and weights are trainable."""
+
+    layers: list[bool]
+    weights: list[bool]
+
+    @classmethod
+    def of(cls, model: keras.Model) -> "Freezing":
+        return cls([bool(layer.trainable) for layer in all_layers(model)], [w.trainable for w in model.weights])
+
+    def apply(self, model: keras.Model) -> None:
+        layers = list(all_layers(model))
+        # Outer layers first, since each sets all within it.
+        for layer, flag in zip(layers, self.layers) if len(layers) == len(self.layers) else ():
+            if layer.trainable != flag:
+                layer.trainable = flag
+        for weight, flag in zip(model.weights, self.weights):
+            weight.trainable = flag
+
+
+def restore_freezing(model: keras.Model, header: Header, warn: bool) -> None:
+    if header["trainable"] is None or (theirs := Freezing(*header["trainable"])) == (ours := Freezing.of(model)):
+        return
+    theirs.apply(model)
+    if warn and theirs.weights != ours.weights:
+        warnings.warn(
+            "The saved agent had other layers frozen than this one, which now follows the file. Freeze or thaw "
+            "after loading, or pass `training_state=False`.",
+            stacklevel=2,
         )
 
 
-def restore_state(agent: keras.Model, store: Mapping[str, ArrayLike], header: Header) -> None:
-    """Everything in the store but the agent's own weights."""
-    state, runtime = agent._state, agent._runtime
-    variables = {"seeds": _seed_states(agent)}
-    if runtime.optimizers and header["optimizers"]:
-        variables |= {f"optimizer.{name}": o.variables for name, o in runtime.optimizers.named.items()}
-    for prefix, group in variables.items():
-        for index, variable in enumerate(group):
-            # The backends count and seed in different integer types.
-            variable.assign(np.asarray(store[f"{prefix}.{index}"]).astype(variable.dtype))
-    best = {
-        key: [np.asarray(store[f"best.{number}.{index}"]) for index in range(len(header["weights"]))]
-        for number, key in enumerate(header["best_weights"])
-    }
-    for name, value in header["assigned"].items():
-        setattr(agent, name, keras.saving.deserialize_keras_object(value))
-    for name in _PLAIN:
-        setattr(state, name, header["state"][name])
-    state.rng.bit_generator.state, state.user_rng.bit_generator.state = header["random"]
-    runtime.streams = None
-    runtime.loaded_position = header["position"] and (header["position"], best)
-
-
-def _seed_states(agent: keras.Model) -> list[keras.Variable]:
-    """The states of the agent's `SeedGenerator` and its layers', which Keras leaves out of files."""
-    weights = {id(weight) for weight in agent.weights}
-    return [variable for variable in agent.variables if id(variable) not in weights]
-
-
-def _shapes(variables: list[keras.Variable]) -> list[list[int]]:
-    return [list(variable.shape) for variable in variables]
-
-
-def _describe(optimizers: Mapping[str, keras.Optimizer]) -> dict[str, list[str | int]]:
+def describe(optimizers: Optimizers) -> dict[str, list[str | int]]:
     return {name: [type(optimizer).__name__, len(optimizer.variables)] for name, optimizer in optimizers.items()}
+
+
+def require_same_optimizers(optimizers: Optimizers, header: Header, fix: str) -> None:
+    ours, theirs = describe(optimizers), header["optimizers"]
+    if ours and theirs and (ours.keys() != theirs.keys() or not all(_fit(ours[name], theirs[name]) for name in ours)):
+        raise ValueError(
+            f"The file's optimizers are {theirs}, but the agent's are {ours} (class, and number of variables). {fix}"
+        )
+
+
+def restore_optimizers(optimizers: Optimizers, store: Store, header: Header) -> None:
+    for name, optimizer in optimizers.items() if header["optimizers"] else ():
+        arrays = read_arrays(store, f"optimizer.{name}", header["optimizers"][name][1])
+        # From the end, in case only one of the two scales its loss.
+        assign(optimizer.variables[::-1], arrays[::-1])
+
+
+def _fit(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    """Only TensorFlow scales float16 losses, so a file may cross between an optimizer and its scaling wrapper."""
+    scaled = [name == keras.optimizers.LossScaleOptimizer.__name__ for name, _ in (ours, theirs)]
+    if scaled[0] == scaled[1]:
+        return list(ours) == list(theirs)
+    return bool(ours[1] - theirs[1] == (_LOSS_SCALE_VARIABLES if scaled[0] else -_LOSS_SCALE_VARIABLES))
+
+
+def _from_format_1(header: Header) -> Header:
+    """It kept two parts beside the others, and neither what was frozen nor how networks were read."""
+    state = {**header["state"], "random": header["random"], "assigned": header["assigned"]}
+    return {**header, "state": state, "readings": {}, "trainable": None}

@@ -19,7 +19,7 @@ ON_JAX = """
 import sys, keras
 from tests.backend.test_across_backends import AGENTS, ContinuousAgent, fixed_noise, one_cycle
 assert keras.backend.backend() == "jax"
-ContinuousAgent._noise_like = fixed_noise
+ContinuousAgent.normal_like = fixed_noise
 for cls in AGENTS:
     agent = keras.saving.load_model(f"{sys.argv[1]}/{cls.__name__}.keras")
     one_cycle(agent)
@@ -37,7 +37,7 @@ def one_cycle(agent):
 
 
 def test_updates_agree_and_files_cross_both_ways(tmp_path, monkeypatch):
-    monkeypatch.setattr(ContinuousAgent, "_noise_like", fixed_noise)
+    monkeypatch.setattr(ContinuousAgent, "normal_like", fixed_noise)
     agents = [small(cls, normalize_observations=True, normalize_rewards=True) for cls in AGENTS]
     for agent in agents:
         one_cycle(agent)

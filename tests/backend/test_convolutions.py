@@ -6,6 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import kerasrl
+from kerasrl.acting.policy import Mode
 from tests.toys import fit, random_for, small
 
 pytestmark = pytest.mark.tensorflow
@@ -21,7 +22,7 @@ def test_the_fused_parts_give_the_plain_results(cls):
         agent = small(cls, keras.optimizers.SGD(rate, 0.9, global_clipnorm=0.5), compile_with={"jit_compile": jit})
         fit(agent, random_for(cls, observation_space=IMAGE), num_envs=3)
         weights.append(np.concatenate([weight.ravel() for weight in agent.get_weights()]))
-        assert bool(agent._runtime.functions["sample", False]._fused) == bool(jit)
+        assert bool(agent._compiler.functions[Mode.EXPLORE, False]._fused) == bool(jit)
     np.testing.assert_allclose(*weights, atol=1e-5)
 
 

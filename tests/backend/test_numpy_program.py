@@ -8,7 +8,9 @@ from keras import layers, ops
 
 import kerasrl
 from kerasrl import backend
+from kerasrl.acting.policy import Mode
 from kerasrl.backend import numpy_ops
+from kerasrl.envs.frame import concatenate
 from tests.agents.test_every_space import BOXES, CHOICES, OBSERVATIONS
 from tests.toys import AGENTS, CONTINUOUS, ON_POLICY, Random, fit, small
 
@@ -42,9 +44,9 @@ def test_each_op_equals_tensorflow(monkeypatch):
     used = set()
     monkeypatch.setattr(numpy_program, "translate", lambda op: used.add(op.type) or numpy_ops.translate(op))
     scalars, x = np.zeros(1, np.float32), np.random.default_rng(0).normal(0, 3, (9, 4)).astype(np.float32)
-    function = backend.Inference(lambda _, x: everything(x), [scalars, x], [], jit=False, eager=False)
+    function = backend.Inference(lambda _, batches: everything(*batches), [scalars], [x], [], jit=False, eager=False)
     assert used == {*numpy_ops._PLAIN, *numpy_ops._REDUCTIONS, *numpy_ops._WITH_ATTRIBUTES}
-    for ours, theirs in zip(function.bind(scalars)(x), everything(ops.convert_to_tensor(x)), strict=True):
+    for ours, theirs in zip(function.bind([scalars])(x), everything(ops.convert_to_tensor(x)), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.numpy().dtype, theirs.shape)
         np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=2e-6)
 
@@ -53,18 +55,21 @@ def assert_paths_agree(agent, translated=True):
     rng = np.random.default_rng(0)
     env = Random(agent.observation_space, agent.action_space)
     observation = env.reset(seed=0)[0]
-    mask = None if isinstance(agent.action_space, spaces.Box) else np.arange(agent._interface.actions.width) % 3 > 0
+    mask = None if isinstance(agent.action_space, spaces.Box) else np.arange(agent.action_layout.width) % 3 > 0
     for deterministic in (False, True):
         agent.act(observation, deterministic=deterministic, action_mask=mask)
     agent.value(observation, action_mask=mask)
     frames = [agent._interface.frame(env.reset(seed=seed)[0], mask) for seed in range(50)]
-    for (question, _), function in agent._runtime.functions.items():
+    inferences = {key: made for key, made in agent._compiler.functions.items() if isinstance(made, backend.Inference)}
+    assert len(inferences) == 3
+    for (mode, _), function in inferences.items():
         assert (function.program is not None) == translated
-        arrays = [np.concatenate(parts) for parts in zip(*frames)]
-        arrays += [agent._interface.actions.noise(rng, (50,))] if question == "sample" else []
-        arrays += [rng.standard_normal((50, agent._state_size), np.float32)] if agent._state_size else []
-        fast, function.program = function.bind(agent._scalars())(*arrays), None
-        for ours, theirs in zip(fast, function.bind(agent._scalars())(*arrays), strict=True):
+        arrays = list(concatenate(frames).arrays)
+        if (state := agent.initial_state(50)) is not None:
+            arrays.append(rng.standard_normal(state.shape, np.float32))
+        arrays += [agent.action_layout.noise(rng, (50,))] if mode is Mode.EXPLORE else []
+        fast, function.program = function.bind(agent._clock.now())(*arrays), None
+        for ours, theirs in zip(fast, function.bind(agent._clock.now())(*arrays), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
@@ -94,7 +99,7 @@ def test_users_layers_are_translated_or_left_to_tensorflow(layer, translated):
     encoder = keras.Sequential([layers.Dense(8), layer()])
     agent = small(kerasrl.A2C, encoder=encoder, hidden_units=(), normalize_observations=True)
     fit(agent, Random, 32)
-    agent._runtime.functions.clear()
+    agent._compiler.forget()
     assert_paths_agree(agent, translated)
 
 

@@ -49,7 +49,7 @@ def test_direct_read_gives_values_that_later_updates_leave_alone():
     import tensorflow as tf
 
     weight, count = tf.Variable([1.0, 2.0]), tf.Variable(3)
-    read = private.direct_read([weight.handle, count.handle], [weight.dtype, count.dtype])
+    read = private.direct_read([(weight.handle, weight.dtype), (count.handle, count.dtype)])
     before = read()
     tf.function(lambda: weight.assign_add([1.0, 1.0]), jit_compile=True)()
     count.assign_add(1)

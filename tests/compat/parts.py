@@ -74,5 +74,5 @@ def ddpg(optimizer="sgd", action_first=True, **options):
 
 def stored(agent):
     """The memory's steps as lists, with each state flat."""
-    batch = agent.memory._replay.get(np.arange(agent.memory.nb_entries))
+    batch = agent.memory._steps.gather(np.arange(agent.memory.nb_entries), gamma=1.0, n_step=1)
     return {key: (array.reshape(len(array), -1) if array.ndim > 1 else array).tolist() for key, array in batch.items()}

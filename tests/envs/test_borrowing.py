@@ -63,7 +63,6 @@ def test_another_thread_is_refused_until_the_pool_closes():
         thread.submit(play, env).result()
 
 
-@pytest.mark.xfail(strict=True, reason="the collector does not yet cut an episode before a row that is not valid")
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_evaluating_in_the_middle_of_a_cycle_invents_no_step(n_step):
     env = Counter(50)

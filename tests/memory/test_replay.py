@@ -5,7 +5,10 @@ import pytest
 from gymnasium import spaces
 
 from kerasrl import PrioritizedReplayBuffer, ReplayBuffer
+from kerasrl.envs.extras import Extras
+from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface
+from kerasrl.memory.replay import Owner
 from kerasrl.memory.segment import Transitions
 
 GAMMA = 0.9
@@ -15,7 +18,8 @@ KINDS = {"vector": ((3,), 0, 3), "first": ((4, 6, 5), 0, 1), "last": ((13, 5, 3)
 
 def bound(replay, shape, n_step=1):
     interface = Interface(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
-    replay._bind(interface, np.random.default_rng(0), lambda: (GAMMA, n_step))
+    replay.store = replay.make_store(interface, Extras({}))
+    replay.owner = Owner(np.random.default_rng(0), lambda: (GAMMA, n_step), take_logged=None)
     return replay
 
 
@@ -39,7 +43,7 @@ def history(rng, kind, count, streams, end_rate=0.25, jump_rate=0.1):
 
 def add(replay, steps, consecutive=True):
     before, action, reward, after, *rest = map(np.array, zip(*steps))
-    replay._add(Transitions([before], action, reward, [after], *rest), consecutive)
+    replay.store.add(Transitions(Frame((before,)), action, reward, Frame((after,)), *rest), consecutive)
 
 
 def window(steps, first, n_step):
@@ -75,7 +79,7 @@ def test_every_window_equals_the_reference(kind, seed):
         add(replay, steps[done : done + size], consecutive=seed % 2 == 0)
         done += size
         assert_holds(replay, steps[:done], n_step)
-    assert replay._frames.spare_used <= 3 * capacity
+    assert replay.store.frames.spare_used <= 3 * capacity
 
 
 def test_windows_stop_at_episode_ends_and_at_the_write_position():
@@ -94,13 +98,13 @@ def test_a_stack_stores_each_image_once(kind):
     replay = bound(ReplayBuffer(1000), shape)
     add(replay, history(np.random.default_rng(0), kind, 1000, streams=2, end_rate=0.005, jump_rate=0))
     image = np.prod(shape) * channels / shape[axis]
-    assert sum(array.nbytes for array in replay._arrays().values()) < 1000 * (1.05 * image + 17)
+    assert sum(array.nbytes for array in replay.store.arrays().values()) < 1000 * (1.05 * image + 17)
 
 
 def test_priorities_set_the_shares_and_the_weights():
     replay = bound(PrioritizedReplayBuffer(5, alpha=0.5, beta=1.0), (3,))
     add(replay, history(np.random.default_rng(0), "vector", 4, streams=1))
-    replay._prioritize(np.arange(4), np.array([1.0, 4, 9, 16]))
+    replay.store.prioritize(np.arange(4), np.array([1.0, 4, 9, 16]))
     add(replay, history(np.random.default_rng(1), "vector", 1, streams=1))
     batch = replay.sample(40_000)
     np.testing.assert_allclose(np.bincount(batch["index"]) / 40_000, np.array([1, 2, 3, 4, 4]) / 14, atol=0.01)

@@ -87,10 +87,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_shared_layers_load_as_shared(form, tmp_path, monkeypatch):
-    get_config = kerasrl.PPO.get_config
-    if form == "three uses":
-        monkeypatch.setattr(kerasrl.PPO, "get_config", lambda self: sharing.unlink_graph_layers(get_config(self)))
+def test_shared_layers_load_as_shared(form, tmp_path):
     actor, critic = FORMS[form](Dense(4))
     agent = kerasrl.PPO(actor=actor, critic=critic, **SPACES)
     agent.compile(run_eagerly=True)

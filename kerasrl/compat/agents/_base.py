@@ -14,25 +14,25 @@ import numpy as np
 from keras.callbacks import History
 
 from kerasrl import _checks
+from kerasrl._types import Batch
+from kerasrl.agents.paced import PacedAgent
 from kerasrl.compat import _weights
 from kerasrl.compat._display import EpisodePrinter, IntervalPrinter, Renderer
 from kerasrl.compat._episodes import Listeners, Outcome, Stage
 from kerasrl.compat._lacking import refuse_overrides
-from kerasrl.compat._learners import Learner
 from kerasrl.compat._models import StateInputs
 from kerasrl.compat.core import Processor
 from kerasrl.compat.memory import SequentialMemory
-from kerasrl.memory.replay import Batch
+from kerasrl.fitting.hooks import as_list
+from kerasrl.fitting.interrupts import Interrupts
+from kerasrl.fitting.progress import Progress
 from kerasrl.ops import huber_loss
-from kerasrl.training.hooks import as_list
-from kerasrl.training.interrupts import Interrupts
-from kerasrl.training.progress import Progress
 
 _UNCHANGED = Processor()
 
 
 class BaseAgent:
-    """keras-rl's front for a `Learner`.
+    """keras-rl's front for a `PacedAgent`.
 
     Attributes:
         step: The steps so far in the present `fit` or `test`. Warm-ups and annealing follow it.
@@ -41,7 +41,7 @@ class BaseAgent:
     """
 
     _inputs: StateInputs
-    _learner: Learner
+    _learner: PacedAgent
     # The space of the actions that the memory holds.
     _actions: Any
 
@@ -249,7 +249,7 @@ class BaseAgent:
 
     # The learner.
 
-    def _compile(self, kind: type[Learner], optimizers: dict[str, Any], metrics: Any, **arguments: Any) -> None:
+    def _compile(self, kind: type[PacedAgent], optimizers: dict[str, Any], metrics: Any, **arguments: Any) -> None:
         rate = self.target_model_update if self.target_model_update < 1 else 0.0
         learner = kind(draw=self._draw, soft_rate=rate, observation_space=self._inputs.space, **arguments)
         delta = self.delta_clip
@@ -260,9 +260,9 @@ class BaseAgent:
         if not self.compiled:
             raise RuntimeError(f"Call `agent.compile(optimizer)` before `{what}`.")
 
-    def _answer(self, question: str, states: Any) -> np.ndarray:
+    def _network_inputs(self, states: Any) -> tuple[np.ndarray, ...]:
         self._require_compiled("forward")
-        return self._learner.answer(question, self._inputs.convert(self.process_state_batch(states)))
+        return self._inputs.convert(self.process_state_batch(states))
 
     def _draw(self, batch_size: int) -> Batch:
         batch = self.memory._sample(batch_size)

@@ -105,7 +105,8 @@ class DDPGAgent(BaseAgent):
         )
 
     def select_action(self, state: Any) -> np.ndarray:
-        action = self._answer("mode", [state])[0]
+        inputs = self._network_inputs([state])
+        action = self._learner.batch_actions(inputs)[0]
         if self.training and self.random_process is not None:
             noise = self.random_process.sample()
             if np.shape(noise) != action.shape:

@@ -134,7 +134,8 @@ class DQNAgent(BaseAgent):
         return self.compute_batch_q_values([state])[0]
 
     def compute_batch_q_values(self, state_batch: Any) -> np.ndarray:
-        return self._answer("action_values", state_batch)
+        inputs = self._network_inputs(state_batch)
+        return self._learner.batch_action_values(inputs)
 
     def update_target_model_hard(self) -> None:
         self._require_compiled("update_target_model_hard")

@@ -1,0 +1,161 @@
+"""An agent's policy on raw frames: as tensors, and compiled for arrays."""
+
+import enum
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasrl import backend
+from kerasrl._types import Nest, Tensor
+from kerasrl.envs.frame import Frame
+from kerasrl.learning.clock import Clock, Time
+from kerasrl.learning.compiler import Compiler
+from kerasrl.learning.scaling import Scaling
+from kerasrl.memory.segment import Spec
+from kerasrl.networks.states import StateLayout
+from kerasrl.ops import Distribution
+
+
+class Mode(enum.Enum):
+    BEST = enum.auto()
+    EXPLORE = enum.auto()
+    EXPLORE_WITH_LOG_PROB = enum.auto()
+
+
+class Choice(NamedTuple):
+    """Actions, their log-probabilities if those were asked for, and a recurrent policy's next state."""
+
+    action: Tensor
+    log_prob: Tensor | None
+    state: Tensor | None
+
+
+class PolicyHooks(NamedTuple):
+    """The agent's bound methods. `step` and `value` take a coded observation, a state and a mask."""
+
+    step: Callable[[Nest, Nest, Tensor | None], tuple[Distribution, Nest]]
+    value: Callable[[Nest, Nest, Tensor | None], Tensor]
+    initial_state: Callable[[int], Nest]
+    noise_correlation: Callable[[], float]
+    is_warming_up: Callable[[], bool]
+    variables: Callable[[], list[keras.Variable]]
+
+
+# From a frame, a packed state or None, and noise or None.
+Step = Callable[[Frame, Tensor | None, Tensor | None], Choice]
+# From a frame, and a packed state or None.
+Query = Callable[[Frame, Tensor | None], Tensor]
+
+
+class Policy:
+    """Holds no state of an episode, so any number of streams and threads can share it.
+
+    Args:
+        clips: Whether exploring Box actions are clipped to [-1, 1] before they are stored.
+    """
+
+    def __init__(
+        self,
+        hooks: PolicyHooks,
+        spec: Spec,
+        states: StateLayout,
+        scaling: Scaling,
+        clock: Clock,
+        compiler: Compiler,
+        clips: bool,
+    ) -> None:
+        self.hooks, self.spec, self._states, self._scaling = hooks, spec, states, scaling
+        self._clock, self._compiler, self._clips = clock, compiler, clips
+
+    # On tensors.
+
+    def step(self, frame: Frame, state: Tensor | None, noise: Tensor | None, with_log_prob: bool = False) -> Choice:
+        """Without noise, the best actions."""
+        distribution, next_state = self._distribution(frame, state)
+        action = distribution.mode() if noise is None else distribution.sample(noise)
+        if noise is not None and self._clips:
+            action = ops.clip(action, -1.0, 1.0)
+        log_prob = distribution.log_prob(action) if with_log_prob else None
+        return Choice(action, log_prob, None if state is None else self._states.pack(next_state))
+
+    def initial_state(self, rows: Tensor) -> Tensor:
+        return ops.broadcast_to(self._states.pack(self.hooks.initial_state(1)), (rows, self.spec.state_size))
+
+    def state_value(self, frame: Frame, state: Tensor | None) -> Tensor:
+        """In the units that the agent learns in."""
+        return self.hooks.value(self._scaling.encode(frame), self._unpack(state), frame.mask)
+
+    def value(self, frame: Frame, state: Tensor | None) -> Tensor:
+        """In the environment's units."""
+        return self._scaling.in_reward_units(self.state_value(frame, state))
+
+    def action_values(self, frame: Frame, state: Tensor | None) -> Tensor:
+        distribution = self._distribution(frame, state)[0]
+        if not hasattr(distribution, "values"):
+            raise ValueError("This agent has no value for each action, as DQN has. Use `value`.")
+        values, legal = self._scaling.in_reward_units(distribution.values), getattr(distribution, "legal", None)
+        return values if legal is None else ops.where(legal, values, -np.inf)
+
+    def probabilities(self, frame: Frame, state: Tensor | None) -> Tensor:
+        return self._distribution(frame, state)[0].probabilities()
+
+    # On arrays.
+
+    def bind(self, mode: Mode, masked: bool) -> Step:
+        """`step` with the present weights and schedules."""
+        with_log_prob = mode is Mode.EXPLORE_WITH_LOG_PROB
+
+        def traced(frame: Frame, state: Tensor | None, noise: Tensor | None) -> list[Tensor]:
+            return [tensor for tensor in self.step(frame, state, noise, with_log_prob) if tensor is not None]
+
+        call = self._bind(mode, traced, masked, takes_noise=mode is not Mode.BEST)
+
+        def step(frame: Frame, state: Tensor | None, noise: Tensor | None) -> Choice:
+            outputs = call(*frame.arrays, *[array for array in (state, noise) if array is not None])
+            return Choice(outputs[0], outputs[1] if with_log_prob else None, None if state is None else outputs[-1])
+
+        return step
+
+    def bind_query(self, query: Query, masked: bool) -> Query:
+        """One of the methods above, such as `value`, with the present weights."""
+        call = self._bind(query, lambda frame, state, _: [query(frame, state)], masked, takes_noise=False)
+        return lambda frame, state: call(*frame.arrays, *([] if state is None else [state]))[0]
+
+    def state_values(self, frame: Frame, state: np.ndarray | None) -> np.ndarray:
+        return self.bind_query(self.state_value, frame.masked)(frame, state)
+
+    def first_state(self) -> np.ndarray:
+        """One row."""
+        return ops.convert_to_numpy(self._states.pack(self.hooks.initial_state(1)))
+
+    def _bind(
+        self, key: Hashable, traced: Callable[..., list[Tensor]], masked: bool, takes_noise: bool
+    ) -> Callable[..., list[np.ndarray]]:
+        with self._compiler.lock:
+            function = self._compiler.cached((key, masked), lambda: self._compile(traced, masked, takes_noise))
+            return function.bind(self._clock.now())
+
+    def _compile(self, traced: Callable[..., list[Tensor]], masked: bool, takes_noise: bool) -> backend.Inference:
+        """A function of the frame's arrays, then the state if there is one, then the noise if it takes any."""
+        interface, state_size = self.spec.interface, self.spec.state_size
+        example = list(interface.zeros((1,), masked).arrays)
+        count = len(example)
+        example += [np.zeros((1, state_size), np.float32)] if state_size else []
+        example += [np.zeros((1, interface.actions.noise_width), np.float32)] if takes_noise else []
+
+        def flat(time: list[Tensor], batches: list[Tensor]) -> list[Tensor]:
+            state, noise = batches[count] if state_size else None, batches[-1] if takes_noise else None
+            with self._clock.at(self._clock.unpack(Time(*time))):
+                return traced(interface.from_arrays(batches[:count]), state, noise)
+
+        compiler, time = self._compiler, self._clock.now()
+        return backend.Inference(flat, time, example, self.hooks.variables(), compiler.jit(), compiler.run_eagerly)
+
+    def _distribution(self, frame: Frame, state: Tensor | None) -> tuple[Distribution, Nest]:
+        return self.hooks.step(self._scaling.encode(frame), self._unpack(state), frame.mask)
+
+    def _unpack(self, state: Tensor | None) -> Nest:
+        return None if state is None else self._states.unpack(state)

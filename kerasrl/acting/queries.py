@@ -1,0 +1,183 @@
+"""A user's observations as checked frames, and the policy's answers about them."""
+
+import threading
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from gymnasium import spaces
+from keras import ops
+
+from kerasrl._types import Nest, Tensor
+from kerasrl.acting.explorer import Explorer
+from kerasrl.acting.policy import Choice, Mode, Policy, Query
+from kerasrl.envs.frame import Frame
+from kerasrl.envs.observations import BadValue, Observations
+from kerasrl.learning.masking import Masking
+
+_REMEMBERED_DRAWS = 4096
+
+
+class Queries:
+    """Behind `act`, `predict`, `value` and their like. It keeps the one episode that `act` plays."""
+
+    def __init__(self, policy: Policy, masking: Masking, rng: np.random.Generator) -> None:
+        self._policy, self._masking, self._rng = policy, masking, rng
+        self._interface = policy.spec.interface
+        self._explorer: Explorer | None = None
+        # The thread that plays a recurrent policy's episode.
+        self._player: threading.Thread | None = None
+        # Exploring actions that the Box clipped, by their observation.
+        self._draws: dict[int, np.ndarray] = {}
+
+    def reset(self) -> None:
+        self._explorer = self._player = None
+
+    def act(self, observation: Nest, mask: object, deterministic: bool) -> Nest:
+        frame, explorer = self._single_frame(observation, mask), self._episode()
+        if explorer.state is not None:
+            self._player = threading.current_thread()
+        explorer.refresh(Mode.BEST if deterministic else Mode.EXPLORE, frame.masked, 1)
+        action = explorer.choose(frame).action
+        if not (deterministic or self._interface.actions.discrete) and np.abs(action).max() > 1:
+            self._draws[_fingerprint(frame)] = action
+            if len(self._draws) > _REMEMBERED_DRAWS:
+                del self._draws[next(iter(self._draws))]
+        return self._interface.to_env(action)[0]
+
+    def unclipped(self, frame: Frame, action: np.ndarray) -> np.ndarray:
+        """The draw behind a Box action that `act` clipped, which is what a policy gradient needs."""
+        draw, actions = self._draws.pop(_fingerprint(frame), action), self._interface.actions
+        return draw if np.allclose(actions.decode(draw), actions.decode(action)) else action
+
+    def ask(self, query: Query, observation: Nest, mask: object) -> np.ndarray:
+        """The answer for one observation. It leaves a recurrent agent's state as it is."""
+        frame = self._single_frame(observation, mask)
+        return self._policy.bind_query(query, frame.masked)(frame, self._episode().state)[0]
+
+    def predict(self, observations: Nest, mask: object, state: object, batch_size: int) -> Choice:
+        frame = self._batch_frame(observations, mask)
+        states, step = self._checked_state(state, frame.size), self._policy.bind(Mode.BEST, frame.masked)
+        parts = [slice(start, start + batch_size) for start in range(0, frame.size, batch_size)]
+        choices = [step(frame.at(part), None if states is None else states[part], None) for part in parts]
+        action = self._interface.to_env(np.concatenate([choice.action for choice in choices]))
+        return Choice(action, None, None if states is None else np.concatenate([choice.state for choice in choices]))
+
+    def serve(
+        self, observations: Nest, mask: Tensor | None, state: Tensor | None, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Actions and the next state, as `predict` gives them but on tensors. With noise, it explores."""
+        interface = self._interface
+        values = interface.observations.flatten(observations)
+        leaves = tuple(ops.cast(value, leaf.dtype.name) for leaf, value in zip(interface.leaves, values))
+        if (mask := self._find_mask(observations, mask)) is not None:
+            mask = ops.reshape(ops.cast(mask, "bool"), (-1, interface.actions.width))
+        if state is None and self._policy.spec.state_size:
+            state = self._policy.initial_state(ops.shape(leaves[0])[0])
+        choice = self._policy.step(Frame(leaves, mask), state, noise)
+        return interface.actions.decode(choice.action, ops), choice.state
+
+    def _episode(self) -> Explorer:
+        if self._player not in (None, threading.current_thread()) and self._player.is_alive():
+            raise RuntimeError(
+                "A recurrent agent's `act` plays one episode, and another thread is in the middle of it. To serve "
+                "several at once, keep a state for each, and call `predict(observations, state=state)`."
+            )
+        if self._explorer is None:
+            self._explorer = Explorer(self._policy, 1, self._rng)
+        return self._explorer
+
+    def _find_mask(self, observation: Nest, mask: object) -> Nest:
+        if (mask := self._masking.find(observation, mask)) is None and self._masking.used:
+            raise ValueError(
+                "This agent was trained with action masks. Pass `action_mask=`, with 1 for each legal action."
+            )
+        return mask
+
+    def _frame(self, observation: Nest, mask: object, rows: int | None = None) -> Frame:
+        interface, mask = self._interface, self._find_mask(observation, mask)
+        if mask is not None and not interface.actions.discrete:
+            raise ValueError(
+                f"`action_mask` applies to discrete actions. The action space is {interface.actions.space}."
+            )
+        frame = interface.frame(observation, mask, rows)
+        interface.check(frame)
+        return frame
+
+    def _single_frame(self, observation: Nest, mask: object) -> Frame:
+        """With errors that name the two usual slips: all that `reset` returned, and a batch."""
+        try:
+            return self._frame(observation, mask)
+        except BadValue as error:
+            layout = self._interface.observations
+            pair = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], Mapping)
+            if pair and _has_shapes(layout, observation[0]):
+                fix = "Pass the observation alone: `observation, info = env.reset()`."
+                raise BadValue("a pair of an observation and a dict", fix) from error
+            if _has_shapes(layout, observation, batch_axes=1):
+                fix = "Pass one observation, with no batch axis. `predict` takes a batch."
+                raise BadValue("a batch of observations", fix) from error
+            raise
+
+    def _batch_frame(self, observations: Nest, mask: object) -> Frame:
+        layout = self._interface.observations
+        if isinstance(observations, list | tuple) and _lists_samples(observations, layout):
+            observations = layout.nest(list(zip(*map(layout.flatten, observations))))
+        first = layout.flatten(observations)[0]
+        if not np.ndim(first) or not len(first):
+            raise BadValue(f"{first!r} as a batch", "`predict` takes one or more observations, and `act` takes one.")
+        try:
+            return self._frame(observations, mask, len(first))
+        except ValueError as error:
+            # A leaf of one number may come as a flat batch, so only a wider one shows that the batch axis is missing.
+            if _has_shapes(layout, observations) and any(np.prod(leaf.shape) > 1 for leaf in layout.leaves):
+                fix = "`predict` takes a batch. For one observation, use `act`."
+                raise BadValue("one observation, with no batch axis", fix) from error
+            raise
+
+    def _checked_state(self, state: object, rows: int) -> np.ndarray | None:
+        shape = (rows, self._policy.spec.state_size)
+        if not shape[1]:
+            if state is not None:
+                raise ValueError("`state` applies to agents with `recurrent_units`, and this one has none.")
+            return None
+        array = self._policy.first_state().repeat(rows, axis=0) if state is None else np.asarray(state, np.float32)
+        if array.shape != shape:
+            raise ValueError(f"Expected `state` to have shape {shape}. Received: {array.shape}.")
+        return array
+
+
+def _fingerprint(frame: Frame) -> int:
+    return hash(tuple(array.tobytes() for array in frame.arrays))
+
+
+def _has_shapes(layout: Observations, observation: Nest, batch_axes: int = 0) -> bool:
+    try:
+        shapes = [np.shape(value) for value in layout.flatten(observation)]
+    except ValueError:
+        return False
+    pairs = zip(shapes, layout.leaves)
+    return all(len(shape) >= batch_axes and shape[batch_axes:] == leaf.shape for shape, leaf in pairs)
+
+
+def _lists_samples(items: Sequence[Nest], layout: Observations) -> bool:
+    """Whether a sequence holds nested observations one by one, and is not a Tuple space's tuple of batches."""
+    if not items or not isinstance(layout.space, spaces.Tuple):
+        return bool(items) and isinstance(layout.space, spaces.Dict) and isinstance(items[0], Mapping)
+    parts = len(layout.space)
+    if not all(
+        isinstance(item, list | tuple | np.ndarray) and np.iterable(item) and len(item) == parts for item in items
+    ):
+        if len(items) != parts:
+            fix = f"Expected a list of observations, or a batch for each of the {parts} parts of {layout.space}."
+            raise BadValue(f"a sequence of {len(items)} items", fix)
+        return False
+    if len(items) != parts:
+        return True
+    # As many observations as parts: the shapes may tell, or else the types.
+    as_samples, as_batches = _has_shapes(layout, items[0]), _has_shapes(layout, items, batch_axes=1)
+    if as_samples != as_batches:
+        return as_samples
+    if as_samples and type(items) is type(items[0]):
+        fix = "Pass a list of tuples, one for each observation, or a tuple of arrays, one for each part."
+        raise BadValue(f"{parts} sequences of {parts}, which could be observations or batches of their parts", fix)
+    return isinstance(items, list) and isinstance(items[0], tuple)

@@ -1,0 +1,144 @@
+"""The training loop: epochs of cycles, with Keras's callbacks around them."""
+
+import contextlib
+import math
+import warnings
+
+import keras
+from keras.callbacks import BackupAndRestore, Callback, TerminateOnNaN
+
+from kerasrl.fitting import backup, monitors
+from kerasrl.fitting.budget import Budget
+from kerasrl.fitting.evaluation import Validation
+from kerasrl.fitting.hooks import Hooks
+from kerasrl.fitting.interrupts import Interrupts
+from kerasrl.fitting.logs import EpochLogs
+from kerasrl.fitting.loops import Listeners, Loop
+from kerasrl.fitting.parts import Parts
+from kerasrl.fitting.progress import Progress
+from kerasrl.saving.checkpoint import Checkpoints
+
+
+class Epochs:
+    """One call of `fit`."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        parts: Parts,
+        loop: Loop,
+        validation: Validation | None,
+        hooks: Hooks,
+        logs: EpochLogs,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self._model, self._parts, self._loop, self._validation = model, parts, loop, validation
+        self._hooks, self._logs, self._checkpoints = hooks, logs, checkpoints
+        self._position = backup.Position(hooks.callbacks)
+        self._interrupts = Interrupts()
+        self._spent, self._diverged = 0, False
+
+    def check_monitors(self, complete: bool) -> None:
+        """`complete` says whether the keys of `train_step` are known."""
+        callbacks = self._hooks.callbacks
+        monitors.check_monitors(callbacks, self._logs.values, complete)
+        monitors.choose_modes(callbacks, self._parts.learner.metrics)
+        # Until they are, a monitor may name one that has yet to appear.
+        for monitor in () if complete else map(monitors.monitor_of, callbacks):
+            if monitor and monitor.endswith("loss"):
+                self._logs.values.setdefault(monitor, math.nan)
+
+    def run(self, budget: Budget, initial_epoch: int, verbose: int | str) -> None:
+        position, learner = self._position, self._parts.learner
+        position.epoch, position.spent = initial_epoch, budget.spent_after(initial_epoch)
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self._checkpoints, "position", None)
+            self._begin()
+            self._spent, resumed = position.spent, budget.resumed(position.epoch, position.spent)
+            stack.enter_context(self._interrupts)
+            progress = stack.enter_context(contextlib.closing(Progress(verbose, budget.steps, self._spent)))
+            logs: dict[str, float] = {}
+            epochs = budget.epochs + resumed.earlier
+            for epoch in range(position.epoch, epochs):
+                if self._model.stop_training or budget.is_used_up(self._spent, self._loop.size):
+                    break
+                self._model.reset_metrics()
+                self._hooks.each("on_epoch_begin", epoch, {})
+                with learner.training():
+                    self._run_cycles(resumed.spent_after(epoch + 1), progress)
+                logs = self._end_epoch(epoch, epochs, progress)
+            self._loop.close()
+            learner.finish()
+            for callback in self._hooks.callbacks:
+                # It would delete the backup, which is the way back from a divergence.
+                if not (self._diverged and isinstance(callback, BackupAndRestore)):
+                    callback.on_train_end(logs)
+
+    def _begin(self) -> None:
+        checkpoints, hooks = self._checkpoints, self._hooks
+        self._model.stop_training = False
+        monitors.prime(hooks.callbacks)
+        restored = None
+        for callback in hooks.callbacks:
+            checkpoints.loaded_position = None
+            callback.on_train_begin({})
+            if isinstance(callback, BackupAndRestore):
+                restored = checkpoints.loaded_position
+        if restored is not None:
+            self._position.resume(restored, checkpoints.locate)
+        checkpoints.position, checkpoints.loaded_position = self._position, None
+        watched = bool(hooks.watching("on_train_batch_begin", "on_batch_begin", "on_train_batch_end", "on_batch_end"))
+        listeners = Listeners(hooks.extra("on_env_step"), hooks.extra("on_episode_end"), self._logs.info_keys, watched)
+        self._loop.begin(listeners, restored is not None)
+
+    def _run_cycles(self, goal: int, progress: Progress) -> None:
+        """At least one, and then until `goal` steps are spent."""
+        logs, learner = self._logs, self._parts.learner
+        starters = self._hooks.watching("on_train_batch_begin", "on_batch_begin")
+        enders = self._hooks.watching("on_train_batch_end", "on_batch_end")
+        logs.start_epoch()
+        batch = 0
+        while batch == 0 or (self._spent < goal and not self._model.stop_training):
+            for callback in starters:
+                callback.on_train_batch_begin(batch, {})
+            if starters or enders:
+                learner.follow_edits()
+            cycle = self._loop.cycle(self._interrupts, goal - self._spent)
+            logs.add_cycle(cycle)
+            self._spent += cycle.steps
+            if cycle.report is not None and cycle.report.diverged:
+                self._stop_diverged()
+            if progress.advance(self._spent):
+                progress.show(logs.read())
+            if enders:
+                self._end_batch(enders, batch, logs.read())
+            batch += 1
+
+    def _end_batch(self, callbacks: list[Callback], batch: int, values: dict[str, float]) -> None:
+        for callback in self._unharmed(callbacks):
+            # Before the first update the loss is NaN because it does not exist.
+            if not (isinstance(callback, TerminateOnNaN) and "loss" not in self._logs.fresh):
+                callback.on_train_batch_end(batch, values)
+
+    def _end_epoch(self, epoch: int, epochs: int, progress: Progress) -> dict[str, float]:
+        logs, validation = self._logs, self._validation
+        if validation and validation.is_due(epoch) and not self._diverged:
+            logs.add_validation(validation.run(self._parts, self._hooks))
+        values = logs.read()
+        stale = logs.values.keys() - logs.fresh
+        self._position.epoch, self._position.spent = epoch + 1, self._spent
+        progress.report_epoch(epoch, epochs, values)
+        for callback in self._unharmed(self._hooks.callbacks):
+            monitors.end_epoch(callback, epoch, values, stale)
+        return values
+
+    def _stop_diverged(self) -> None:
+        message = self._parts.scaling.explain_divergence(self._parts.clock.steps)
+        if not any(isinstance(callback, TerminateOnNaN) for callback in self._hooks.callbacks):
+            raise FloatingPointError(message)
+        warnings.warn(message, stacklevel=6)
+        self._diverged = self._model.stop_training = True
+
+    def _unharmed(self, callbacks: list[Callback]) -> list[Callback]:
+        """After a divergence, all but the callbacks that would save the agent."""
+        return [c for c in callbacks if not isinstance(c, backup.SAVERS)] if self._diverged else callbacks

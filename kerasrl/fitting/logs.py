@@ -1,0 +1,126 @@
+"""The figures of an epoch."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from kerasrl.acting.collector import Episode
+from kerasrl.fitting.loops import Cycle
+from kerasrl.learning.clock import Clock
+from kerasrl.learning.updates import Report
+
+EPISODE_KEYS = ("episode_return", "episode_length", "reward_per_step")
+_RUN_KEYS = ("episodes", "steps", "steps_per_second", "env_seconds", "agent_seconds", "loss")
+
+
+def check_info_keys(info_keys: str | Iterable[str]) -> list[str]:
+    keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
+    for key in keys:
+        if not isinstance(key, str) or key in EPISODE_KEYS + _RUN_KEYS or key.startswith("val_"):
+            raise ValueError(f"Expected `info_keys` to list names that no other log has. Received: {key!r}.")
+    return keys
+
+
+class EpisodeFigures:
+    """Running means over episodes."""
+
+    def __init__(self, info_keys: Sequence[str]) -> None:
+        self._info_keys = info_keys
+        self._totals: dict[str, list[float]] = {}
+
+    def add(self, episodes: Sequence[Episode]) -> None:
+        for episode in episodes:
+            self.count("episode_return", episode.total)
+            self.count("episode_length", episode.length)
+            for key in self._info_keys:
+                if key in episode.info:
+                    self.count(key, _info_value(key, episode.info[key]))
+                elif key not in self._totals:
+                    warnings.warn(
+                        f'`info_keys` names "{key}", but an episode ended without it in its info.', stacklevel=1
+                    )
+
+    def means(self) -> dict[str, float]:
+        return {key: total / count for key, (total, count) in self._totals.items()}
+
+    def count(self, key: str, total: float, count: int = 1) -> None:
+        entry = self._totals.setdefault(key, [0.0, 0])
+        entry[0] += total
+        entry[1] += count
+
+
+class EpochLogs:
+    """Keeps every figure's last value, which is NaN until it has one.
+
+    Attributes:
+        fresh: The keys that the present epoch has measured, as of the last `read`.
+    """
+
+    def __init__(
+        self,
+        clock: Clock,
+        status: Callable[[], Mapping[str, float]],
+        info_keys: list[str],
+        validates: bool,
+        update_keys: list[str],
+    ) -> None:
+        self._clock, self._status, self.info_keys = clock, status, info_keys
+        others = [*update_keys, *status()]
+        if clashes := set(info_keys) & set(others):
+            raise ValueError(f"Expected `info_keys` to list names that no other log has. Received: {clashes}.")
+        keys = [*EPISODE_KEYS, *info_keys, *_RUN_KEYS, *others]
+        keys += [f"val_{key}" for key in (*EPISODE_KEYS, *info_keys)] if validates else []
+        self.values = dict.fromkeys(keys, math.nan)
+        self.fresh: set[str] = set()
+
+    def start_epoch(self) -> None:
+        self._episodes = EpisodeFigures(self.info_keys)
+        self._report: Report | None = None
+        self._validation: dict[str, float] = {}
+        self._latest: Mapping[str, float] = {}
+        self._steps, self._reward, self._env_seconds, self._seconds = 0, 0.0, 0.0, 0.0
+        self._started = time.perf_counter()
+
+    def add_cycle(self, cycle: Cycle) -> None:
+        self._steps += cycle.steps
+        self._reward += cycle.reward
+        self._episodes.add(cycle.episodes)
+        for key, (total, count) in cycle.totals.items():
+            self._episodes.count(key, total, count)
+        self._latest = cycle.latest
+        self._env_seconds += cycle.env_seconds
+        self._seconds = time.perf_counter() - self._started
+        if cycle.report is not None:
+            self._report = cycle.report if self._report is None else self._report + cycle.report
+
+    def add_validation(self, figures: dict[str, float]) -> None:
+        self._validation = {f"val_{k}": v for k, v in figures.items() if f"val_{k}" in self.values and v == v}
+
+    def read(self) -> dict[str, float]:
+        measured = {
+            **self._episodes.means(),
+            **(self._report.means() if self._report else {}),
+            **self._status(),
+            **self._validation,
+            **self._latest,
+            "episodes": self._clock.episodes,
+            "steps": self._clock.steps,
+            "steps_per_second": self._steps / self._seconds,
+            "env_seconds": self._env_seconds,
+            "agent_seconds": max(self._seconds - self._env_seconds, 0.0),
+        }
+        if self._steps and not math.isnan(self._reward):
+            measured["reward_per_step"] = self._reward / self._steps
+        self.fresh = set(measured)
+        self.values.update(measured)
+        return dict(self.values)
+
+
+def _info_value(key: str, value: object) -> float:
+    try:
+        return float(np.asarray(value, np.float64).item())
+    except (TypeError, ValueError) as error:
+        raise ValueError(f'Expected info["{key}"], from `info_keys`, to be a number. Received: {value!r}.') from error

@@ -1,0 +1,56 @@
+"""What `fit` and `evaluate` print."""
+
+import math
+import sys
+
+from tqdm.auto import tqdm
+
+from kerasrl import _checks
+
+check_verbose = _checks.one_of("auto", 0, 1, 2)
+_SHOWN = ("episode_return", "val_episode_return", "loss")
+
+
+class Progress:
+    """`verbose=1` is a bar with a line for each epoch, and 2 is the lines alone, which suits a log file."""
+
+    def __init__(self, verbose: int | str, total: int, done: int = 0, unit: str = "step") -> None:
+        if verbose == "auto":
+            verbose = 1 if sys.stdout.isatty() or "ipykernel" in sys.modules else 2
+        self._verbose, self._bar = verbose, None
+        if verbose == 1:
+            self._bar = tqdm(
+                total=total, initial=done, unit=unit, unit_scale=total > 999, file=sys.stdout, dynamic_ncols=True
+            )
+
+    def advance(self, done: int) -> bool:
+        """Returns whether the bar was redrawn."""
+        return self._bar is not None and bool(self._bar.update(min(done, self._bar.total) - self._bar.n))
+
+    def show(self, logs: dict[str, float]) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(_format(logs, _SHOWN[:1]), refresh=False)
+
+    def report_epoch(self, epoch: int, epochs: int, logs: dict[str, float]) -> None:
+        keys: tuple[str, ...] = ("steps", *_SHOWN, "steps_per_second")
+        if math.isnan(logs["episode_return"]):
+            keys = (keys[0], "reward_per_step", *keys[1:])
+        self.show(logs)
+        self.write(f"Epoch {epoch + 1}/{epochs} - {_format(logs, keys)}")
+
+    def report(self, logs: dict[str, float]) -> None:
+        self.write(_format(logs, tuple(logs)))
+
+    def write(self, line: str) -> None:
+        if self._verbose:
+            tqdm.write(line, file=sys.stdout)
+            sys.stdout.flush()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _format(logs: dict[str, float], keys: tuple[str, ...]) -> str:
+    known = [(key, logs[key]) for key in keys if not math.isnan(logs.get(key, math.nan))]
+    return " - ".join(f"{key}: {value:,.0f}" if abs(value) >= 1e3 else f"{key}: {value:.4g}" for key, value in known)

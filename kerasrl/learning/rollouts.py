@@ -1,0 +1,158 @@
+"""An on-policy agent's memory: the latest rollout, which it learns from once and discards."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerasrl._types import Tensor
+from kerasrl.envs.frame import Frame, concatenate
+from kerasrl.learning.learner import Learner
+from kerasrl.learning.masking import Masking
+from kerasrl.learning.memory import Memory, OwnStep, as_segment
+from kerasrl.learning.minibatches import Minibatches, Rollout, RolloutHooks
+from kerasrl.learning.scaling import Scaling
+from kerasrl.learning.updates import Report, Updates
+from kerasrl.memory.limits import require_memory
+from kerasrl.memory.segment import Segment, Spec
+from kerasrl.networks.states import StateLayout
+
+
+class _Inputs(NamedTuple):
+    rollout: Rollout
+    # For each pass, an order of the samples. None if one batch holds them all.
+    permutations: Tensor | None
+
+
+class _Compiled(NamedTuple):
+    minibatches: Minibatches
+    updates: Updates[_Inputs]
+
+
+class RolloutMemory(Memory):
+    """Hands each segment to one compiled call.
+
+    Args:
+        state_values: The values of a frame of arrays, given their recurrent states or None.
+    """
+
+    def __init__(
+        self,
+        hooks: RolloutHooks,
+        state_values: Callable[[Frame, np.ndarray | None], np.ndarray],
+        spec: Spec,
+        states: StateLayout,
+        learner: Learner,
+        scaling: Scaling,
+        masking: Masking,
+    ) -> None:
+        self.hooks, self._state_values, self._spec, self._states = hooks, state_values, spec, states
+        self._learner, self._clock, self._scaling, self._masking = learner, learner.clock, scaling, masking
+        # Steps from `observe` that do not fill a rollout yet.
+        self._waiting: list[OwnStep] = []
+
+    def segment_shape(self, num_envs: int) -> tuple[int, int]:
+        _, steps, unroll_length = self.hooks.settings()
+        if unroll_length is None:
+            return -(-steps // num_envs), num_envs
+        return unroll_length, -(-steps // unroll_length)
+
+    def minibatches(self, shape: tuple[int, int]) -> Minibatches:
+        steps = shape[0] * shape[1]
+        frame_bytes = sum(array.nbytes for array in self._spec.interface.zeros((1,), False).arrays)
+        require_memory(f"A rollout of {steps:,} steps", 2.0 * frame_bytes * steps, "Lower `rollout_steps`.")
+        return Minibatches(shape, self.hooks, self._scaling, self._states)
+
+    def trace(self, shape: tuple[int, int]) -> list[str] | None:
+        compiled = self._compiled(shape)
+
+        def example() -> _Inputs:
+            segment = Segment(self._spec, shape[0], np.zeros(shape[1], int), bool(self._masking.used))
+            return self._inputs(segment, compiled.minibatches, np.random.default_rng(0))
+
+        return compiled.updates.trace(example)
+
+    def learn(self, segment: Segment) -> Report:
+        self._count(segment)
+        return self._learn(segment)
+
+    def observe(self, step: OwnStep) -> None:
+        self._count(as_segment(self._spec, [step]))
+        self._waiting.append(step)
+
+    def has_updates_due(self) -> bool:
+        return len(self._waiting) >= self.hooks.settings().rollout_steps
+
+    def update(self) -> Report | None:
+        total, size = None, self.hooks.settings().rollout_steps
+        while self.has_updates_due():
+            steps, self._waiting = self._waiting[:size], self._waiting[size:]
+            report = self._learn(as_segment(self._spec, sorted(steps, key=lambda step: step.rows.stream[0])))
+            total = report if total is None else total + report
+        return total
+
+    def is_warming_up(self) -> bool:
+        return False
+
+    def is_empty(self) -> bool:
+        return not self._waiting
+
+    def cut(self) -> None:
+        self._scaling.cut()
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._waiting = []
+
+    def _count(self, segment: Segment) -> None:
+        self._scaling.see_rewards(segment, self.hooks.settings().gamma)
+        self._clock.steps += len(segment)
+        self._clock.episodes += len(segment.finals)
+
+    def _learn(self, segment: Segment) -> Report:
+        minibatches, updates = self._compiled(segment.shape)
+        report = updates(self._inputs(segment, minibatches, self._clock.rng), minibatches.count)
+        # Only now, so that the rollout was learned from as it was acted on.
+        if self._scaling.coder.moments:
+            self._scaling.see_observations(segment.frames.map(lambda array: array[:-1][segment.valid]))
+        return report
+
+    def _compiled(self, shape: tuple[int, int]) -> _Compiled:
+        def make() -> _Compiled:
+            minibatches = self.minibatches(shape)
+            return _Compiled(
+                minibatches, Updates(self._learner, lambda inputs: minibatches(*inputs), minibatches.count)
+            )
+
+        return self._learner.compiler.cached((RolloutMemory, shape, bool(self._masking.used)), make)
+
+    def _inputs(self, segment: Segment, minibatches: Minibatches, rng: np.random.Generator) -> _Inputs:
+        rollout = Rollout(
+            frames=segment.frames,
+            next_frames=segment.next_frames(),
+            action=segment.action,
+            reward=segment.reward,
+            terminated=segment.terminated,
+            ended=segment.ended,
+            valid=segment.valid,
+            truncation_value=self._truncation_values(segment),
+            extras=segment.extras,
+            states=segment.states,
+            log_prob=None if self.hooks.settings().unroll_length is None else segment.log_prob,
+        )
+        if minibatches.splits == 1:
+            return _Inputs(rollout, None)
+        permutations = [rng.permutation(minibatches.samples) for _ in range(minibatches.passes)]
+        return _Inputs(rollout, np.array(permutations, np.int32))
+
+    def _truncation_values(self, segment: Segment) -> np.ndarray:
+        values = np.zeros(segment.shape, np.float32)
+        finals = [final for final in segment.finals if not segment.terminated[final.time, final.column]]
+        if finals:
+            states = [final.state for final in finals if final.state is not None]
+            frame = concatenate([final.frame for final in finals])
+            times, columns = [final.time for final in finals], [final.column for final in finals]
+            values[times, columns] = self._state_values(frame, np.concatenate(states) if states else None)
+        return values

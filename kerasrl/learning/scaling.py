@@ -1,0 +1,98 @@
+"""The size of the numbers that networks get: the normalisers, and warnings where they are off but needed."""
+
+import warnings
+
+import numpy as np
+
+from kerasrl._types import Nest, Tensor
+from kerasrl.envs.frame import Frame
+from kerasrl.memory.frames import frames_equal
+from kerasrl.memory.segment import Segment, Transitions
+from kerasrl.networks.normalizers import ObservationCoder, RewardScaler
+
+_LARGE_REWARD = 1e4
+_LARGE_OBSERVATION = 2e3
+
+
+class Scaling:
+    """Feeds the normalisers, whose layers belong to the agent, and applies them."""
+
+    def __init__(self, coder: ObservationCoder, scaler: RewardScaler | None) -> None:
+        self.coder, self.scaler = coder, scaler
+        # The discounted return so far of each stream whose episode is open.
+        self._open_returns: dict[int, float] = {}
+        # For each normaliser that is off but needed, the evidence.
+        self._too_large: dict[str, str] = {}
+        leaves = enumerate(zip(coder.observations.leaves, coder.codings))
+        numeric = [i for i, (leaf, coding) in leaves if leaf.is_box and leaf.dtype.itemsize > 1 and coding == "coded"]
+        self._watched = [] if coder.moments else numeric
+
+    def encode(self, frame: Frame) -> Nest:
+        return self.coder.encode(frame.leaves)
+
+    def scale_rewards(self, reward: Tensor) -> Tensor:
+        return reward if self.scaler is None else reward / self.scaler.scale()
+
+    def in_reward_units(self, value: Tensor) -> Tensor:
+        return value if self.scaler is None else value * self.scaler.scale()
+
+    def see_observations(self, frame: Frame) -> None:
+        self.coder.update(frame.leaves)
+
+    def see_rewards(self, segment: Segment, gamma: float) -> None:
+        self.warn_of_large_values(segment.frames, segment.reward)
+        if self.scaler is None:
+            return
+        returns, streams = np.empty(segment.shape), segment.streams.tolist()
+        # A batch of unrolls may hold several of one stream, and each goes on from the one before.
+        groups = [slice(None)] if len(set(streams)) == len(streams) else [slice(i, i + 1) for i in range(len(streams))]
+        for columns in groups:
+            running = np.array([self._open_returns.pop(stream, 0.0) for stream in streams[columns]])
+            breaks = segment.ended[:, columns] | ~segment.valid[:, columns]
+            for time, (reward, broke) in enumerate(zip(segment.reward[:, columns], breaks)):
+                returns[time, columns] = running = gamma * running + reward
+                running[broke] = 0
+            self._open_returns.update(pair for pair in zip(streams[columns], running.tolist()) if pair[1])
+        self.scaler.moments.update(returns[segment.valid])
+
+    def see_logged_rewards(self, rows: Transitions, gamma: float) -> None:
+        self.warn_of_large_values(rows.frame, rows.reward)
+        if self.scaler is None:
+            return
+        chained = frames_equal(rows.next_frame.at(slice(None, -1)), rows.frame.at(slice(1, None)))
+        goes_on = ~rows.ended & np.append(chained, False)
+        returns, running = np.empty(len(rows)), 0.0
+        for row in range(len(rows)):
+            returns[row] = running = gamma * running + rows.reward.item(row)
+            running *= goes_on.item(row)
+        self.scaler.moments.update(returns)
+
+    def cut(self) -> None:
+        """Forgets the open episodes."""
+        self._open_returns = {}
+
+    def warn_of_large_values(self, frame: Frame, reward: np.ndarray) -> None:
+        if self._too_large:
+            return
+        if self.scaler is None and (size := np.abs(reward).max()) > _LARGE_REWARD:
+            self._too_large["normalize_rewards"] = f"rewards reach {size:.3g}"
+        for index in self._watched:
+            if (size := np.abs(frame.leaves[index]).max()) > _LARGE_OBSERVATION:
+                label = self.coder.observations.leaves[index].label
+                self._too_large["normalize_observations"] = f"values in {label} reach {size:.3g}"
+        if self._too_large:
+            warnings.warn(f"Networks learn badly from large numbers, and {self._evidence()}", stacklevel=2)
+
+    def explain_divergence(self, steps: int) -> str:
+        if self._too_large:
+            cause = f"The likely cause is that {self._evidence()}"
+        else:
+            cause = (
+                "Observations and rewards were finite, so the likely cause is a learning rate that is too high, or "
+                "a log, root or division in your own network or loss. Lower the rate, or set `global_clipnorm`."
+            )
+        return f"The loss stopped being finite at step {steps:,}. {cause} Checkpoints were left as they were."
+
+    def _evidence(self) -> str:
+        arguments = " and ".join(f"`{name}=True`" for name in self._too_large)
+        return f"{' and '.join(self._too_large.values())}. Pass {arguments} to the agent."

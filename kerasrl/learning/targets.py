@@ -1,0 +1,98 @@
+"""The copies of an agent's networks: targets, which trail them, and twins, which learn beside them."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasrl import backend
+from kerasrl.networks.replica import Replica
+
+
+class Targets:
+    """Moves the targets, and carries edits of a network over to its copies. The layers belong to the agent.
+
+    An edit is a change to a weight between two spells of training, as by `agent.network.load_weights`. It
+    reaches each copy of that weight, unless the copy was edited too, as when the whole agent is restored.
+    """
+
+    def __init__(self) -> None:
+        self.targets: tuple[Replica, ...] = ()
+        self.twins: tuple[Replica, ...] = ()
+        self._read: Callable[[], list[np.ndarray]] = list
+        # Of each copied weight and its source. None during training.
+        self._sums: list[float] | None = []
+        # Positions among the followed weights whose edit a file told of.
+        self._pending: set[int] = set()
+        self._restored = False
+
+    def add(self, replica: Replica, twin: bool = False) -> None:
+        replica.link.on_load = self._on_load
+        if twin:
+            self.twins += (replica,)
+        else:
+            self.targets += (replica,)
+        self._read = backend.reader([weight for pair in self._pairs() for weight in pair])
+        self.pause()
+
+    def follow(self, rate: float) -> tuple[()]:
+        for target in self.targets:
+            target.follow(rate)
+        return ()
+
+    def follow_freezing(self) -> None:
+        for twin in self.twins:
+            twin.follow_freezing()
+
+    def pause(self) -> None:
+        """Training stops here, so any later change is the user's."""
+        self._sums = self._measure()
+
+    def resume(self) -> None:
+        """Training is about to go on."""
+        edited, self._pending, self._sums = self._edited(), set(), None
+        self._restored = False
+        if not edited:
+            return
+        of_twins = sum(len(twin.link.followed) for twin in self.twins)
+        # Twins come first, so that an edit passes through them to their own targets.
+        assigned: set[int] = set()
+        for position, (copy, source) in enumerate(self._pairs()):
+            if position in edited or id(source) in assigned:
+                copy.assign(source)
+                assigned.add(id(copy))
+        if min(edited) < of_twins:
+            warnings.warn(
+                "The critic's weights were changed from outside, so its twin now has them too. Equal twins do not "
+                "check each other. To keep them apart, also give `agent.twin_critic` weights of its own.",
+                stacklevel=2,
+            )
+
+    def get_state(self) -> dict[str, Any]:
+        return {"edited": sorted(self._edited())}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """All weights are being replaced, targets too, so only what the state tells of is an edit."""
+        if self._sums is not None:
+            self._pending, self._restored = set(state.get("edited", ())), True
+            self.pause()
+
+    def _on_load(self) -> None:
+        # Keras loads an agent's layers after its state, and each copy after its source.
+        if self._restored and self._sums is not None:
+            self.pause()
+
+    def _edited(self) -> set[int]:
+        if self._sums is None or (now := self._measure()) == self._sums:
+            return self._pending
+        changed = [new != old for new, old in zip(now, self._sums)]
+        pairs = enumerate(zip(changed[::2], changed[1::2]))
+        return {position for position, (copy, source) in pairs if not copy and (source or position in self._pending)}
+
+    def _pairs(self) -> list[tuple[keras.Variable, keras.Variable]]:
+        return [pair for replica in (*self.twins, *self.targets) for pair in replica.link.followed]
+
+    def _measure(self) -> list[float]:
+        return [float(np.add.reduce(array, axis=None)) for array in self._read()]

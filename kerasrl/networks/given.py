@@ -1,0 +1,200 @@
+"""The networks that a user gave an agent: how to call each, and how its inputs and outputs were read."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Literal, TypedDict
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasrl import _checks
+from kerasrl._types import Nest, Tensor
+from kerasrl.envs.interface import Interface
+from kerasrl.networks.normalizers import Coding, ObservationCoder
+from kerasrl.networks.outputs import Range, find_range, flat
+from kerasrl.networks.ranges import read_range
+from kerasrl.networks.replica import Replica
+from kerasrl.networks.wiring import Wiring, agree_on_codings
+
+
+class Readings(TypedDict, total=False):
+    """As files hold them. Format 1 has none, so for it they are made again, in that format's way.
+
+    Attributes:
+        ranges: Under keys such as "actor/0".
+        trainable: Of each network's weights when the agent was built, which fixes the order of a twin's.
+    """
+
+    codings: list[Coding]
+    ranges: dict[str, tuple[list[float], list[float], bool]]
+    trainable: dict[str, list[bool]]
+
+
+class GivenNetworks:
+    """A policy means something only with the readings that it was trained under, so a file's overrule new ones.
+
+    Attributes:
+        models: By the name of their argument, with None for those that were left out.
+        saved: A file's readings, to build with.
+    """
+
+    def __init__(self) -> None:
+        self.models: dict[str, keras.Model | None] = {}
+        self.saved: Readings | None = None
+        self._take_actions: set[str] = set()
+        self._wirings: dict[int, Wiring] = {}
+        self._ranges: dict[str, Range] = {}
+        self._read_models: dict[str, keras.Model] = {}
+        self._trainable: dict[str, list[bool]] = {}
+
+    def add(self, role: str, model: keras.Model | None, takes_action: bool = False) -> None:
+        _checks.refuse_legacy_keras(role, model)
+        self.models[role] = _checks.optional(_checks.instance_of(keras.Model, "keras.Sequential([...])"))(role, model)
+        if takes_action:
+            self._take_actions.add(role)
+
+    def wire(self, interface: Interface, scale_images: bool | Literal["auto"]) -> list[Coding]:
+        """Matches each network's inputs with the spaces. Returns the form in which they take each leaf."""
+        self._interface, self._ranges = interface, {}
+        wirings = self._wire(version=1 if self.saved == {} else 2)
+        self._wirings = {id(self.models[role]): wiring for role, wiring in wirings.items()}
+        if self.saved:
+            return self.saved["codings"]
+        for doubt in (doubt for wiring in wirings.values() for doubt in wiring.doubts):
+            if scale_images == "auto" or "scale_images" not in doubt:
+                warnings.warn(doubt, stacklevel=2)
+        return agree_on_codings(wirings, interface.leaves, scale_images if self.saved is None else "auto")
+
+    @contextlib.contextmanager
+    def building(self, coder: ObservationCoder) -> Iterator[None]:
+        """Meanwhile, weights are frozen as they were when the saved agent was built."""
+        self._coder, given = coder, self._given()
+        before = [(weight, weight.trainable) for model in given.values() for weight in model.weights]
+        for role, flags in (self.saved or {}).get("trainable", {}).items():
+            for weight, flag in zip(given[role].weights if role in given else (), flags):
+                weight.trainable = flag
+        try:
+            yield
+            self._trainable = {role: [weight.trainable for weight in model.weights] for role, model in given.items()}
+        finally:
+            for weight, flag in before:
+                weight.trainable = flag
+        if self.saved == {}:
+            self._warn_of_misreadings()
+
+    def call(self, network: keras.Model, observation: Nest, action: Tensor = None, training: bool = False) -> Nest:
+        inputs, keywords = self.arguments(network, observation, action)
+        if keywords and isinstance(network, Replica):
+            keywords = {"keywords": keywords}
+        outputs = network(inputs, **keywords, training=training)
+        return keras.tree.map_structure(lambda output: ops.cast(output, "float32"), outputs)
+
+    def arguments(self, network: keras.Model, observation: Nest, action: Tensor = None) -> tuple[Nest, dict[str, Nest]]:
+        origin = network.link.origin if isinstance(network, Replica) else network
+        if wiring := self._wirings.get(id(origin)):
+            return wiring.arguments(observation, action)
+        return (observation if action is None else [observation, action]), {}
+
+    def probe(self, role: str, network: keras.Model) -> Nest:
+        """Calls a network on a batch of two, which builds it, and returns its outputs."""
+        observation, action = self._example(role)
+        try:
+            if isinstance(network, keras.Sequential) and not network.built and ops.is_tensor(observation):
+                # A call would fix its batch size at two.
+                network.build((None, *observation.shape[1:]))
+            outputs = self.call(network, observation, action)
+        except Exception as error:
+            inputs = self.arguments(network, observation, action)[0]
+            shapes = keras.tree.map_structure(lambda x: str(tuple(x.shape)), inputs)
+            raise ValueError(f"`{role}` failed on a batch of two, with shapes {shapes}: {error}") from error
+        if len(network.losses) > sum(weight.regularizer is not None for weight in network.trainable_weights):
+            warnings.warn(
+                f"`{role}` has activity regularisers or calls `add_loss`, which agents leave out of their losses. "
+                "Weight regularisers count. Add other terms in your own `train_step`.",
+                stacklevel=2,
+            )
+        return outputs
+
+    def output_range(self, role: str, network: keras.Model, output: int) -> Range:
+        key = f"{role}/{output}"
+        if key not in self._ranges:
+            self._read_models[key] = network
+            self._ranges[key] = self._read(key, self.saved)
+        return self._ranges[key]
+
+    def readings(self) -> Readings:
+        ranges = {key: (found.low.tolist(), found.high.tolist(), found.softmax) for key, found in self._ranges.items()}
+        return {"codings": list(self._coder.codings), "ranges": ranges, "trainable": self._trainable}
+
+    def adopt(self, saved: Readings, can_recode: bool) -> bool:
+        """Takes a file's readings once the agent is built. Returns whether any of them differs."""
+        if saved == self.saved:
+            return False
+        codings = tuple(saved.get("codings") or agree_on_codings(self._wire(version=1), self._interface.leaves))
+        ranges = {key: self._read(key, saved) for key in self._ranges}
+        if codings != self._coder.codings and not can_recode:
+            raise ValueError(
+                f"The file's agent took its observations as {list(codings)}, and this one takes them as "
+                f"{list(self._coder.codings)}. Load it into an agent that was made without spaces, or pass "
+                f"`scale_images={'unscaled' not in codings}`."
+            )
+        differs = codings != self._coder.codings or any(not ranges[key].equals(self._ranges[key]) for key in ranges)
+        self._coder.codings, self._ranges, self.saved = codings, ranges, saved
+        if differs and not saved:
+            self._warn_of_misreadings()
+        elif differs:
+            message = "The file's agent read its networks otherwise than this one did. This one now follows the file."
+            warnings.warn(message, stacklevel=2)
+        return differs
+
+    def _given(self) -> dict[str, keras.Model]:
+        return {role: model for role, model in self.models.items() if model is not None}
+
+    def _wire(self, version: int) -> dict[str, Wiring]:
+        return {
+            role: Wiring(role, model, self._interface, role in self._take_actions, version)
+            for role, model in self._given().items()
+        }
+
+    def _read(self, key: str, saved: Readings | None, quiet: bool = False) -> Range:
+        if saved and key in saved["ranges"]:
+            low, high, softmax = saved["ranges"][key]
+            return Range(np.array(low, np.float32), np.array(high, np.float32), softmax)
+        (role, output), network = key.rsplit("/", 1), self._read_models[key]
+        observation, action = self._example(role)
+
+        def run() -> Tensor:
+            return flat(keras.tree.flatten(self.call(network, observation, action))[int(output)])
+
+        if saved == {}:
+            return find_range(run, network.weights)
+        found, doubt = read_range(network, run, int(output))
+        if doubt and not quiet:
+            warnings.warn(f"`{role}`: {doubt}", stacklevel=2)
+        return found
+
+    def _warn_of_misreadings(self) -> None:
+        faults = [
+            f"took `{key.split('/')[0]}` to give {old}, where it gives {new}"
+            for key, old in self._ranges.items()
+            if not (new := self._read(key, None, quiet=True)).equals(old)
+        ]
+        wishes = [pair for wiring in self._wire(version=2).values() for pair in wiring.codings.items()]
+        for index in sorted({index for index, wish in wishes if wish != self._coder.codings[index]}):
+            faults.append(f"scaled or coded the {self._interface.leaves[index].label} otherwise than its network wants")
+        if faults:
+            warnings.warn(
+                f"The kerasrl that wrote this file misread a network: it {', and '.join(faults)}. The agent goes on "
+                "acting as it was trained. For a better policy, train a new one.",
+                stacklevel=2,
+            )
+
+    def _example(self, role: str) -> tuple[Nest, Tensor | None]:
+        """A batch of two coded observations, and of actions if this network takes them."""
+        interface = self._interface
+        pairs = zip(interface.leaves, interface.zeros((2,), masked=False).leaves)
+        raw = [array if leaf.sizes is None else array + leaf.start.astype(np.int32) for leaf, array in pairs]
+        observation = self._coder.encode([ops.convert_to_tensor(array) for array in raw])
+        return observation, ops.zeros((2, interface.actions.width)) if role in self._take_actions else None

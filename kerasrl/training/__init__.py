@@ -1,1 +1,0 @@
-"""The loops around an agent: acting, collecting, updating, evaluating, logging and callbacks."""
