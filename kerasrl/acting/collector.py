@@ -63,6 +63,7 @@ class Collector:
     def collect(self, length: int) -> Segment:
         """`length` exploring steps of every environment."""
         pool = self.pool
+        pool.follow_edits()
         if pool.was_disturbed():
             self.restart()
         segment = Segment(self.spec, length, self.streams, pool.masked)

@@ -4,9 +4,13 @@ Functions that may change variables take `state`, every Keras variable that they
 to carry the changes out; TensorFlow ignores it.
 """
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import keras
+
+from kerasrl._types import Nest, Tensor
+from kerasrl.backend import nests
 
 if keras.backend.backend() not in ("tensorflow", "jax"):
     raise ImportError(
@@ -29,7 +33,37 @@ loop = _active.loop
 reader = _active.reader
 replica = _active.replica
 require_usual_settings = _active.require_usual_settings
+branch = _active.branch
+copies = _active.copies
+gather = _active.gather
+scan = _active.scan
+scan_while = _active.scan_while
+scatter = _active.scatter
+QUICKEST_TO_COMPILE = _active.QUICKEST_TO_COMPILE
 total = _active.total
 when = _active.when
 has_accelerator = _active.has_accelerator
 scales_loss = _active.SCALES_LOSS
+
+
+class NestFunction:
+    """A `Function` that returns a nest of arrays, in place of a list."""
+
+    def __init__(
+        self,
+        fn: Callable[[Nest], Nest],
+        state: Sequence[keras.Variable],
+        jit: bool | str,
+        buffers: Sequence[keras.Variable] = (),
+    ) -> None:
+        def flat(inputs: Nest) -> list[Tensor]:
+            outputs = fn(inputs)
+            self._outline = nests.outline(outputs)
+            return nests.arrays_of(outputs)
+
+        self._function = Function(flat, state, jit, eager=False, buffers=buffers)
+        self.trace = self._function.trace
+
+    def __call__(self, inputs: Nest) -> Nest:
+        arrays = self._function(inputs)
+        return nests.filled(self._outline, arrays)

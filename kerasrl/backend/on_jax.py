@@ -13,10 +13,13 @@ import numpy as np
 
 from kerasrl._types import Nest, Tensor
 from kerasrl.backend import private
+from kerasrl.backend.jax_copies import Copies
 from kerasrl.backend.padding import on_powers_of_two
 
 # Keras's LossScaleOptimizer assigns variables inside `ops.cond`, which JAX does not allow.
 SCALES_LOSS = False
+QUICKEST_TO_COMPILE = True
+copies = Copies
 Arrays = list[np.ndarray]
 
 
@@ -124,30 +127,94 @@ def when(
     return result
 
 
+def branch(condition: Tensor, fn: Callable[[], Nest], otherwise: Nest, state: Sequence[keras.Variable]) -> Nest:
+    before = _values(state)
+    result, values = jax.lax.cond(condition, lambda: _run(fn, state, before), lambda: (otherwise, before))
+    _assign(state, values)
+    return result
+
+
+def scan(
+    body: Callable[[Nest, Tensor], tuple[Nest, Nest]], carry: Nest, rows: Tensor, state: Sequence[keras.Variable]
+) -> tuple[Nest, Nest]:
+    def turn(both: Nest, row: Tensor) -> Nest:
+        (following, output), values = _run(lambda: body(both[0], row), state, both[1])
+        return (following, values), output
+
+    (carry, values), outputs = jax.lax.scan(turn, (carry, _values(state)), rows)
+    _assign(state, values)
+    return carry, outputs
+
+
+def scan_while(
+    body: Callable[[Nest, Tensor], tuple[Nest, Nest, Tensor]], carry: Nest, most: int, state: Sequence[keras.Variable]
+) -> tuple[Nest, Nest]:
+    # Traced by itself, since the loop needs the shapes of the outputs before it starts.
+    turn = jax.jit(lambda now, index, values: _run(lambda: body(now, index), state, values), inline=True)
+    first = carry, jax.numpy.zeros((), "int32"), _values(state)
+    (_, shapes, _), _ = turn.eval_shape(*first)
+    stacks = jax.tree.map(lambda row: jax.numpy.zeros((most, *row.shape), row.dtype), shapes)
+
+    def step(both: Nest) -> Nest:
+        (now, index, values), stacks, _ = both
+        (now, output, goes_on), values = turn(now, index, values)
+        return (
+            (now, index + 1, values),
+            jax.tree.map(lambda stack, row: stack.at[index].set(row), stacks, output),
+            goes_on,
+        )
+
+    (carry, _, values), stacks, _ = jax.lax.while_loop(
+        lambda both: both[2] & (both[0][1] < most), step, (first, stacks, True)
+    )
+    _assign(state, values)
+    return carry, stacks
+
+
+def scatter(variable: keras.Variable, index: Tensor, rows: Tensor) -> None:
+    variable.assign(
+        jax.numpy.asarray(variable.value).at[index].set(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+    )
+
+
+def gather(value: Tensor, index: Tensor) -> Tensor:
+    return value.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 class Function:
     """Compiles `fn`, which maps a nest of tensors to a list of tensors and may change variables.
 
     It is called with arrays and returns arrays. JAX always compiles with XLA. On a CPU, a `jit` of False
-    or "convolutions" only leaves the loops over convolutions to Python.
+    or "convolutions" only leaves the loops over convolutions to Python. `buffers` are changed in place.
     """
 
     def __init__(
-        self, fn: Callable[[Nest], Nest], state: Sequence[keras.Variable], jit: bool | str, eager: bool
+        self,
+        fn: Callable[[Nest], Nest],
+        state: Sequence[keras.Variable],
+        jit: bool | str,
+        eager: bool,
+        buffers: Sequence[keras.Variable] = (),
     ) -> None:
-        def pure(values: list[Tensor], inputs: Nest) -> Nest:
-            outputs, after = _run(lambda: fn(inputs), state, values)
-            return outputs, _changes(values, after)
+        large = {id(variable) for variable in buffers}
+        self._others, self._buffers = [variable for variable in state if id(variable) not in large], buffers
+        self._state = state = [*buffers, *self._others]
 
-        self._fn, self._state, self._eager = fn, state, eager
-        self._pure: Any = jax.jit(pure) if jit in (True, "auto") or has_accelerator() else _WithHostFlow(pure)
+        def pure(given_up: list[Tensor], values: list[Tensor], inputs: Nest) -> Nest:
+            outputs, after = _run(lambda: fn(inputs), state, given_up + values)
+            return outputs, _changes(given_up + values, after) | dict(enumerate(after[: len(given_up)]))
+
+        self._fn, self._eager = fn, eager
+        plain = jit in (True, "auto") or has_accelerator() or buffers
+        self._pure: Any = jax.jit(pure, donate_argnums=0) if plain else _WithHostFlow(pure)
 
     def trace(self, inputs: Nest) -> None:
-        self._pure.trace(_values(self._state), inputs)
+        self._pure.trace(_values(self._buffers), _values(self._others), inputs)
 
     def __call__(self, inputs: Nest) -> Arrays:
         if self._eager:
             return [np.asarray(tensor) for tensor in self._fn(jax.tree.map(jax.numpy.asarray, inputs))]
-        outputs, changes = self._pure(_values(self._state), inputs)
+        outputs, changes = self._pure(_values(self._buffers), _values(self._others), inputs)
         for index, value in changes.items():
             private.replace_jax_value(self._state[index], value)
         return [np.asarray(tensor) for tensor in outputs]

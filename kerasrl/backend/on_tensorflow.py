@@ -2,7 +2,7 @@
 
 import contextvars
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
@@ -10,10 +10,13 @@ import tensorflow as tf
 
 from kerasrl._types import Nest, Tensor
 from kerasrl.backend import distribute, private
+from kerasrl.backend.nests import arrays_of, filled, outline
 from kerasrl.backend.numpy_program import NumpyProgram, Untranslatable
 from kerasrl.backend.padding import on_powers_of_two
 
 SCALES_LOSS = True
+# The `jit` for a small function that is called a few thousand times.
+QUICKEST_TO_COMPILE = False
 Arrays = list[np.ndarray]
 Devices = distribute.Devices
 replica: Callable[[], tuple[Tensor, int]] = distribute.replica
@@ -84,6 +87,61 @@ def when(
     return tf.cond(tf.convert_to_tensor(condition), fn, otherwise)
 
 
+def branch(condition: Tensor, fn: Callable[[], Nest], otherwise: Nest, state: Sequence[keras.Variable]) -> Nest:
+    """`fn()` if the condition holds, and else the tensors `otherwise`. Unlike `when`, it is for few variables."""
+    return filled(otherwise, arrays_of(tf.cond(condition, lambda: arrays_of(fn()), lambda: arrays_of(otherwise))))
+
+
+def scan(
+    body: Callable[[Nest, Tensor], tuple[Nest, Nest]], carry: Nest, rows: Tensor, state: Sequence[keras.Variable]
+) -> tuple[Nest, Nest]:
+    """Runs `carry, output = body(carry, row)` for each row. Returns the last carry, and the outputs stacked."""
+    return scan_while(lambda now, index: (*body(now, rows[index]), None), carry, rows.shape[0], state)
+
+
+def scan_while(
+    body: Callable[[Nest, Tensor], tuple[Nest, Nest, Tensor]], carry: Nest, most: int, state: Sequence[keras.Variable]
+) -> tuple[Nest, Nest]:
+    """Runs `carry, output, goes_on = body(carry, index)` up to `most` times. Outputs that it did not reach are 0."""
+    outlines = []
+
+    def flat(index: Tensor, arrays: list[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        following, output, goes_on = body(filled(carry, arrays), index)
+        outlines.append(outline(output))
+        return arrays_of(following), arrays_of(output), goes_on
+
+    # Traced by itself, since the loop needs the shapes of the outputs before it starts.
+    first = [tf.convert_to_tensor(array) for array in arrays_of(carry)]
+    turn = tf.function(flat, autograph=False).get_concrete_function(tf.constant(0), first)
+    _, outputs, may_stop = turn.structured_outputs
+    stacks = [tf.zeros((most, *output.shape), output.dtype) for output in outputs]
+
+    def step(index: Tensor, goes_on: Tensor, arrays: list[Tensor], stacks: list[Tensor]) -> Nest:
+        arrays, outputs, wants_more = turn(index, arrays)
+        stacks = [tf.tensor_scatter_nd_update(stack, [[index]], row[None]) for stack, row in zip(stacks, outputs)]
+        return index + 1, goes_on if may_stop is None else wants_more, arrays, stacks
+
+    def is_due(index: Tensor, goes_on: Tensor, *_: object) -> Tensor:
+        return index < most if may_stop is None else tf.logical_and(index < most, goes_on)
+
+    _, _, last, stacks = tf.while_loop(is_due, step, (0, True, first, stacks), parallel_iterations=1)
+    return filled(carry, last), filled(outlines[0], stacks)
+
+
+def scatter(variable: keras.Variable, index: Tensor, rows: Tensor) -> None:
+    """Writes rows of a variable in place."""
+    variable.value.scatter_nd_update(index[:, None], rows)
+
+
+def gather(value: Tensor, index: Tensor) -> Tensor:
+    """Reads rows of a variable's `value`, without a copy of the rest."""
+    return tf.gather(value, index)
+
+
+def copies(*_: object) -> Nest:
+    raise ValueError("This environment needs the JAX backend.")
+
+
 class Function:
     """Compiles `fn`, which maps a nest of tensors to a list of tensors and may change variables.
 
@@ -92,19 +150,24 @@ class Function:
     """
 
     def __init__(
-        self, fn: Callable[[Nest], Nest], state: Sequence[keras.Variable], jit: bool | str, eager: bool
+        self,
+        fn: Callable[[Nest], Nest],
+        state: Sequence[keras.Variable],
+        jit: bool | str,
+        eager: bool,
+        buffers: Sequence[keras.Variable] = (),
     ) -> None:
         self._fn, self._jit, self._eager = fn, jit, eager
         self._traces: dict[object, private.DirectCall] = {}
         self._proven = isinstance(jit, bool)
 
     def trace(self, inputs: Nest) -> None:
-        self._traced(inputs, _arrays(inputs))
+        self._traced(inputs, arrays_of(inputs))
 
     def __call__(self, inputs: Nest) -> Arrays:
-        arrays = _arrays(inputs)
+        arrays = arrays_of(inputs)
         if self._eager:
-            return [np.asarray(tensor) for tensor in self._fn(_filled(inputs, map(tf.constant, arrays)))]
+            return [np.asarray(tensor) for tensor in self._fn(filled(inputs, map(tf.constant, arrays)))]
         call = self._traced(inputs, arrays)
         try:
             outputs = call(arrays)
@@ -121,25 +184,13 @@ class Function:
     def _traced(self, inputs: Nest, arrays: Arrays) -> private.DirectCall:
         key = tuple([(array.shape, array.dtype) for array in arrays])
         if key not in self._traces:
-            fn, structure = self._fn, _filled(inputs, [0] * len(arrays))
+            fn, structure = self._fn, outline(inputs)
             specs = [tf.TensorSpec(array.shape, array.dtype) for array in arrays]
             context, whole = contextvars.copy_context(), self._jit in (True, "auto")
             context.run(_fuses_optimizers.set, self._jit == "convolutions")
-            concrete = context.run(_trace, lambda *flat: fn(_filled(structure, flat)), specs, whole)
+            concrete = context.run(_trace, lambda *flat: fn(filled(structure, flat)), specs, whole)
             self._traces[key] = private.direct_call(concrete)
         return self._traces[key]
-
-
-def _arrays(nest: Nest) -> Arrays:
-    return [leaf for leaf in keras.tree.flatten(nest) if leaf is not None]
-
-
-def _filled(nest: Nest, values: Iterable[object]) -> Nest:
-    """`nest` with these in place of its arrays."""
-    remaining = iter(values)
-    return keras.tree.pack_sequence_as(
-        nest, [leaf if leaf is None else next(remaining) for leaf in keras.tree.flatten(nest)]
-    )
 
 
 class Inference:

@@ -1,5 +1,6 @@
 """Any environment in, clean transitions out. Needs NumPy and Gymnasium only."""
 
 from kerasrl.envs.ray import RayVectorEnv
+from kerasrl.envs.tensor_env import TensorEnv
 
-__all__ = ["RayVectorEnv"]
+__all__ = ["RayVectorEnv", "TensorEnv"]

@@ -10,6 +10,7 @@ from kerasrl.envs.interface import Interface
 from kerasrl.envs.local import LocalPool
 from kerasrl.envs.pool import Pool
 from kerasrl.envs.spaces import as_gymnasium
+from kerasrl.envs.tensor_env import is_tensor_env
 from kerasrl.envs.vector import VectorPool
 
 # The observation and action spaces to assume for an environment that declares none.
@@ -17,15 +18,23 @@ Fallback = tuple[gymnasium.Space | None, gymnasium.Space | None]
 
 
 def make_pool(
-    make: Callable[[], object], fallback: Fallback, num_envs: int | None, default_num_envs: int, max_steps: int | None
+    make: Callable[[], object],
+    fallback: Fallback,
+    num_envs: int | None,
+    default_num_envs: int,
+    max_steps: int | None,
+    default_copies: int | None = None,
 ) -> Pool:
-    envs = [_made(make)]
+    """`default_copies` replaces `default_num_envs` for a `TensorEnv`."""
+    if is_tensor_env(first := make()):
+        return tensor_pool(first, num_envs or default_copies or default_num_envs, max_steps)
+    envs = [_checked(first)]
     try:
         if size := vector_size(envs[0]):
             if num_envs not in (None, size):
                 raise ValueError(f"`num_envs` is {num_envs}, but `env` makes a vector of {size}. Leave it out.")
         else:
-            envs.extend(_made(make) for _ in range((num_envs or default_num_envs) - 1))
+            envs.extend(_checked(make()) for _ in range((num_envs or default_num_envs) - 1))
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
             envs = []
             raise ValueError("The `env` function returned one object twice. Make a new environment in each call.")
@@ -56,7 +65,14 @@ def pool_of(envs: list[Env], fallback: Fallback, max_steps: int | None, owned: b
     return VectorPool(env, interface, max_steps, owned) if prefix else LocalPool(envs, interface, max_steps, owned)
 
 
-def _made(make: Callable[[], object]) -> Env:
-    if not is_instance(env := make()):
+def tensor_pool(env: object, copies: int, max_steps: int | None) -> Pool:
+    # Imported here, since a worker must not load Keras.
+    from kerasrl.envs.tensor.pool import TensorPool
+
+    return TensorPool(env, copies, max_steps)
+
+
+def _checked(env: object) -> Env:
+    if not is_instance(env):
         raise TypeError(f"Expected the `env` function to return an environment. Received: {env!r:.200}.")
     return env

@@ -98,6 +98,10 @@ class Pool:
         """
         return False
 
+    def follow_edits(self) -> bool:
+        """For a pool that compiles its environment: takes up changed attributes, and says whether there were any."""
+        return False
+
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)

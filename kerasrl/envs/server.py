@@ -102,7 +102,7 @@ class Server:
         pool = make_pool(recipe.make, recipe.fallback, recipe.count, 1, recipe.max_steps)
         if not isinstance(pool, LocalPool):
             pool.close()
-            raise ValueError("With `workers`, `env` must make one environment, and this makes a vector of them.")
+            raise ValueError("With `workers`, `env` must make one environment, and this makes a vector or a TensorEnv.")
         self._pool, pool.show_warning = pool, self._warnings.append
         observations, actions = pool.interface.observations, pool.interface.actions
         return Opened(to_config(observations.space), to_config(actions.space), pool.time_limited)

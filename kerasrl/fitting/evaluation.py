@@ -23,6 +23,8 @@ from kerasrl.fitting.progress import Progress, check_verbose
 
 # For environments that state no limit of their own.
 STEP_CAP = 100_000
+# A `TensorEnv` plays up to this many episodes side by side.
+MOST_COPIES = 1024
 
 
 @dataclass
@@ -68,7 +70,7 @@ def evaluate(
     episodes, info_keys = _checks.count("episodes", episodes), check_info_keys(info_keys)
     max_steps = _checks.optional(_checks.count)("max_episode_steps", max_episode_steps)
     seed, verbose = _checks.optional(_checks.integer(0))("seed", seed), check_verbose("verbose", verbose)
-    with open_pool(env, builder.spaces(), max_steps=max_steps) as pool:
+    with open_pool(env, builder.spaces(), max_steps=max_steps, default_copies=min(episodes, MOST_COPIES)) as pool:
         parts = builder.build_for(pool.interface, "this environment")
         hooks = Hooks(model, callbacks, {"verbose": verbose, "epochs": 1, "steps": episodes})
         progress = Progress(verbose, episodes, unit="episode")

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,10 +12,13 @@ import keras
 from kerasrl import _checks
 from kerasrl.envs.make import is_instance
 from kerasrl.envs.open import open_pool
+from kerasrl.envs.tensor.pool import TensorPool
+from kerasrl.envs.tensor_env import is_tensor_env
 from kerasrl.fitting import backup
 from kerasrl.fitting.budget import Budget, check_budget
+from kerasrl.fitting.compiled import CompiledLoop, obstacle
 from kerasrl.fitting.epochs import Epochs
-from kerasrl.fitting.evaluation import Validation
+from kerasrl.fitting.evaluation import MOST_COPIES, Validation
 from kerasrl.fitting.hooks import Hooks, as_list
 from kerasrl.fitting.logs import EpochLogs, check_info_keys
 from kerasrl.fitting.loops import LockstepLoop, Loop, OfflineLoop
@@ -55,7 +59,7 @@ class Request:
         check_freq = _checks.counts if isinstance(self.validation_freq, list | tuple) else _checks.count
         self.validation_freq = check_freq("validation_freq", self.validation_freq)
         trained, validated = (getattr(env, "unwrapped", env) for env in (self.env, self.validation_env))
-        if is_instance(self.env) and trained is validated:
+        if is_instance(self.env) and not is_tensor_env(self.env) and trained is validated:
             raise ValueError(
                 "`validation_env` is the training environment itself, so validation would break into training's "
                 "episodes. Pass a second one, or a function that makes one."
@@ -117,6 +121,13 @@ def _open_loop(trainee: Trainee, request: Request, stack: contextlib.ExitStack) 
     )
     stack.enter_context(pool)
     parts = trainee.builder.build_for(pool.interface, "this environment")
+    if isinstance(pool, TensorPool):
+        callbacks = as_list(request.callbacks)
+        if (reason := obstacle(parts, pool.num_envs, callbacks)) is None:
+            wants_infos = any(hasattr(callback, "on_episode_end") for callback in callbacks)
+            info_keys = None if wants_infos else list(request.info_keys)
+            return parts, CompiledLoop(parts, pool, info_keys, unrolls=trainee.actor_timeout is not None)
+        warnings.warn(f"The environment is stepped from Python, which is slower, because {reason}.", stacklevel=4)
     if trainee.actor_timeout is None:
         return parts, LockstepLoop(parts, pool)
     return parts, UnrollLoop(parts, pool, trainee.actor_timeout)
@@ -125,8 +136,14 @@ def _open_loop(trainee: Trainee, request: Request, stack: contextlib.ExitStack) 
 def _open_validation(builder: Builder, request: Request, stack: contextlib.ExitStack) -> Validation | None:
     if request.validation_env is None:
         return None
-    pool = open_pool(request.validation_env, builder.spaces(), max_steps=request.max_episode_steps)
+    copies = min(request.validation_episodes, MOST_COPIES)
+    pool = open_pool(
+        request.validation_env, builder.spaces(), max_steps=request.max_episode_steps, default_copies=copies
+    )
     stack.enter_context(pool)
-    builder.build_for(pool.interface, "`validation_env`")
+    parts = builder.build_for(pool.interface, "`validation_env`")
+    if isinstance(pool, TensorPool):
+        pool.use_masks = parts.masking.wanted
+        pool.trace()
     freq = request.validation_freq if isinstance(request.validation_freq, int) else tuple(request.validation_freq)
     return Validation(pool, request.validation_episodes, freq, list(request.info_keys))

@@ -173,6 +173,7 @@ class UnrollLoop(LockstepLoop):
     def _pump(self, unroller: Unroller) -> tuple[Segment, float]:
         """The next batch from environments in this process, and the seconds that they took."""
         collector = self._collector
+        collector.pool.follow_edits()
         unroller.refresh(self._clock.updates)
         while not unroller.batches:
             if collector.pool.was_disturbed():

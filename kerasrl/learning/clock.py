@@ -81,6 +81,11 @@ class Clock:
             latest = self._latest = key, Time(counters, values)
         return latest[1]
 
+    def values_at(self, steps: np.ndarray) -> np.ndarray:
+        """A row of `Time.values` for each of these step counts."""
+        columns = [[value_at(schedule, step) for step in steps.tolist()] for schedule in self.schedules().values()]
+        return np.array(columns, np.float32).T.reshape(len(steps), len(columns)).copy()
+
     def unpack(self, time: Time) -> Moment:
         steps = Count(time.counters[0], time.counters[1], "float32")
         updates = Count(time.counters[2], time.counters[3], "int32")

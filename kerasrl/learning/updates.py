@@ -73,19 +73,20 @@ class TrainSteps:
 
     Args:
         priorities: The batch size, if priorities are wanted.
+        may_skip: Whether it can be asked for no update at all.
 
     Attributes:
         names: What `train_step` logs, once it has been traced or run.
     """
 
-    def __init__(self, learner: Learner, most: int, priorities: int = 0) -> None:
-        self._learner, self.most, self._priorities = learner, most, priorities
+    def __init__(self, learner: Learner, most: int, priorities: int = 0, may_skip: bool = False) -> None:
+        self._learner, self.most, self._priorities, self._may_skip = learner, most, priorities, may_skip
         self._metrics = learner.metrics
         self.names: list[str] | None = None
         self._has_priority = False
 
     def run(self, batch_at: BatchAt, count: Tensor, moment: Moment) -> tuple[Totals, Tensor | None]:
-        """Does `count` updates, which is at least one. Returns their totals, and any priorities."""
+        """Does `count` updates. Returns their totals, and any priorities."""
         clock, hooks = self._learner.clock, self._learner.hooks
 
         def update(carry: _Carry) -> _Carry:
@@ -113,8 +114,16 @@ class TrainSteps:
 
         no_priorities = ops.zeros((self.most, self._priorities or 1), "float32")
         carry = _Carry(Totals.zeros(), ops.convert_to_tensor(True), no_priorities)
-        carry = update(carry) if self.most == 1 else backend.loop(is_due, update, carry, self._learner.variables())
+        if self.most == 1 and not self._may_skip:
+            carry = update(carry)
+        else:
+            carry = backend.loop(is_due, update, carry, self._learner.variables())
         return carry.totals, carry.priorities if self._has_priority else None
+
+    def is_finite(self, totals: Totals) -> Tensor:
+        """Whether the loss is, if there is one."""
+        names = self.names or []
+        return ops.isfinite(totals.sums[0, names.index("loss")]) if "loss" in names else True
 
     def pack(self, totals: Totals) -> Tensor:
         """The totals and the metrics as one vector, since each output of a call takes time."""

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from typing import NotRequired, TypedDict
+from typing import NotRequired, Protocol, TypedDict
 
 import numpy as np
 
@@ -31,27 +31,41 @@ class StoreHeader(TypedDict):
     highest_priority: NotRequired[float]
 
 
+class Mirror(Protocol):
+    """A copy of a store on a device, which may be `ahead` of it by some steps."""
+
+    ahead: int
+
+    def take_newest(self, added: int) -> Transitions: ...
+
+
 class Store:
     """Holds the latest `capacity` steps. It takes its memory with the first one.
 
     Attributes:
-        added: How many steps it has ever taken.
+        mirror: While a compiled loop runs, its copy of the steps.
     """
 
     def __init__(self, capacity: int, interface: Interface, extras: Extras) -> None:
-        if capacity >= 2**30:
-            raise ValueError(f"Expected a `capacity` below {2**30:,}. Received: {capacity:,}.")
         self.capacity, self.interface, self.extras = capacity, interface, extras
         example = interface.zeros((1,), masked=False).arrays
         # The best case, since only real steps show whether images are stacked.
         self._require_memory(example, [find_stacking(array, array) for array in example])
+        if capacity >= 2**30:
+            raise ValueError(f"Expected a `capacity` below {2**30:,}. Received: {capacity:,}.")
+        self.mirror: Mirror | None = None
         self.clear()
+
+    @property
+    def added(self) -> int:
+        """How many steps it has ever taken."""
+        return self._added if self.mirror is None else self._added + self.mirror.ahead
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
 
     def clear(self) -> None:
-        self.added = 0
+        self._added, self._allocated = 0, False
         # For each stream whose episode is open, the serial number of its newest step.
         self._open: dict[int, int] = {}
 
@@ -61,30 +75,32 @@ class Store:
 
     def add(self, rows: Transitions, consecutive: bool = True) -> None:
         """Stores steps. Unless they are known to be `consecutive`, only those that chain up are linked."""
-        most = min(self.capacity, _ROWS_AT_ONCE)
-        if len(rows) > most:
-            for start in range(0, len(rows), most):
-                self.add(rows[start : start + most], consecutive)
-            return
-        if not len(rows):
-            return
-        frame, following = rows.frame.arrays, rows.next_frame.arrays
-        if not self.added:
-            self._allocate(frame, [find_stacking(*pair) for pair in zip(frame, following)])
-        serials = np.arange(self.added, self.added + len(rows))
-        slots = serials % self.capacity
-        if self.added + len(rows) > self.capacity:
-            self.frames.evict(slots[serials >= self.capacity])
-        self.frames.write(slots, frame, following)
-        self._action[slots], self._reward[slots], self._terminated[slots] = rows.action, rows.reward, rows.terminated
-        for name, column in self._extras.items():
-            column[slots] = rows.extras[name]
-        self._link(rows, slots, consecutive)
-        self.added += len(rows)
-        self._on_add(slots)
+        self.drop_mirror()
+        self._add(rows, consecutive)
+
+    def drop_mirror(self) -> None:
+        self._catch_up()
+        self.mirror = None
+
+    def contents(self) -> tuple[Transitions, np.ndarray]:
+        """Every step in the order of the slots, and the slot that follows each, or -1."""
+        slots = np.arange(len(self))
+        link = self.frames.link[slots]
+        rows = Transitions(
+            frame=self._read(slots),
+            action=self._action[slots],
+            reward=self._reward[slots],
+            next_frame=self._read(link),
+            terminated=self._terminated[slots],
+            ended=link < 0,
+            stream=np.full(len(slots), LOGGED_STREAM),
+            extras={name: column[slots] for name, column in self._extras.items()},
+        )
+        return rows, np.maximum(link, -1)
 
     def gather(self, index: np.ndarray, gamma: float, n_step: int) -> Batch:
         """The windows of up to `n_step` steps that start at these slots."""
+        self._catch_up()
         link, last = self.frames.link, index
         reward, discount = self._reward[index], np.full(len(index), gamma, np.float32)
         for _ in range(n_step - 1):
@@ -109,6 +125,7 @@ class Store:
         """Takes what `train_step` found of these slots. A uniform replay has no use for it."""
 
     def header(self) -> StoreHeader:
+        self._catch_up()
         return {
             "capacity": self.capacity,
             "added": self.added,
@@ -123,6 +140,7 @@ class Store:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Views of the filled part of the storage, which saving reads and loading writes."""
+        self._catch_up()
         frames = self.frames
         arrays = {"action": self._action, "reward": self._reward, "terminated": self._terminated}
         arrays |= {"link": frames.link, "whole": frames.whole}
@@ -133,13 +151,15 @@ class Store:
 
     def restore(self, header: StoreHeader, fill: Callable[[dict[str, np.ndarray]], None]) -> None:
         """Replaces the contents. `fill` writes a file's arrays into ours."""
+        if self.mirror is not None:
+            self.mirror.ahead, self.mirror = 0, None
         self.clear()
         stackings = [Stacking(*stacking) if stacking else None for stacking in header["stackings"]]
         masked = len(stackings) > len(self.interface.leaves)
         self._allocate(self.interface.zeros((1,), masked).arrays, stackings)
         self.frames.reserve(header["spare_used"])
         self.frames.spare_used = header["spare_used"]
-        self.added = header["added"]
+        self._added = header["added"]
         # Environments have moved on since the file was written. The user's own steps are linked only if they chain up.
         self._open = {stream: serial for stream, serial in header["open"] if stream <= LOGGED_STREAM}
         try:
@@ -149,6 +169,40 @@ class Store:
             raise
         self.frames.find_free_rows(len(self))
 
+    def _catch_up(self) -> None:
+        if self.mirror is None or not self.mirror.ahead:
+            return
+        added = self.added
+        rows = self.mirror.take_newest(added)
+        if added - len(rows) > self._added:
+            # The ring has gone round, and nothing that we held is left.
+            self.clear()
+            self._added = added - len(rows)
+        self._add(rows, consecutive=True)
+
+    def _add(self, rows: Transitions, consecutive: bool) -> None:
+        most = min(self.capacity, _ROWS_AT_ONCE)
+        if len(rows) > most:
+            for start in range(0, len(rows), most):
+                self._add(rows[start : start + most], consecutive)
+            return
+        if not len(rows):
+            return
+        frame, following = rows.frame.arrays, rows.next_frame.arrays
+        if not self._allocated:
+            self._allocate(frame, [find_stacking(*pair) for pair in zip(frame, following)])
+        serials = np.arange(self._added, self._added + len(rows))
+        slots = serials % self.capacity
+        if self._added + len(rows) > self.capacity:
+            self.frames.evict(slots[serials >= self.capacity])
+        self.frames.write(slots, frame, following)
+        self._action[slots], self._reward[slots], self._terminated[slots] = rows.action, rows.reward, rows.terminated
+        for name, column in self._extras.items():
+            column[slots] = rows.extras[name]
+        self._link(rows, slots, consecutive)
+        self._added += len(rows)
+        self._on_add(slots)
+
     def _require_memory(self, frame: Sequence[np.ndarray], stackings: list[Stacking | None]) -> None:
         parts = [*slot_parts(frame, stackings), *self.extras.zeros((1,)).values()]
         step = sum(part[0].nbytes for part in parts) + 4 * int(np.prod(self.interface.actions.shape)) + 9
@@ -157,7 +211,7 @@ class Store:
 
     def _allocate(self, example: Sequence[np.ndarray], stackings: list[Stacking | None]) -> None:
         self._require_memory(example, stackings)
-        self.frames = FrameStore(self.capacity, example, stackings)
+        self.frames, self._allocated = FrameStore(self.capacity, example, stackings), True
         actions = self.interface.actions
         self._action = np.zeros((self.capacity, *actions.shape), actions.dtype)
         self._reward = np.zeros(self.capacity, np.float32)
@@ -172,7 +226,7 @@ class Store:
 
     def _link(self, rows: Transitions, slots: np.ndarray, consecutive: bool) -> None:
         """Points each step at the one that follows it, or else at a spare row with its next observation."""
-        frames, first = self.frames, self.added
+        frames, first = self.frames, self._added
         oldest = max(first + len(rows) - self.capacity, 0)
         # The row that follows another row, or a slot that was filled before. A plain loop, since a cycle
         # often has so few rows that each NumPy call would outlast it.

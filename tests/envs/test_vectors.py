@@ -68,7 +68,7 @@ def test_masks_and_infos_come_through_a_list():
     with opened(vector.DictInfoToList(SyncVectorEnv([Masked] * 2))) as pool:
         assert pool.reset(0)[1].tolist() == [[True, False]] * 2
         step = advance(pool)
-        assert step.frame[1].tolist() == [[False, True]] * 2
+        assert step.frame.mask.tolist() == [[False, True]] * 2
         assert step.info(1)["cost"] == 3
 
 

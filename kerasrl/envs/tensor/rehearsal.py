@@ -1,0 +1,52 @@
+"""Plays one step of a `TensorEnv` on real values, to find the mistakes that compiling would hide."""
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasrl.envs.observations import BadValue
+from kerasrl.envs.tensor.constants import constants_of
+from kerasrl.envs.tensor.simulator import Episodes, Simulator
+
+
+def rehearse(simulator: Simulator) -> None:
+    env, before = simulator.env, constants_of(simulator.env)
+    first, second = _play(simulator), _play(simulator)
+    if changed := [name for name, value in constants_of(env).items() if before.get(name, ...) != value]:
+        raise ValueError(
+            f"{type(env).__name__} changes `{changed[0]}` as it runs, which compiled code would do only once. Keep "
+            "all that changes in `state`, and draw with `keras.random` and `seed`."
+        )
+    if not all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in zip(first, second)):
+        raise ValueError(
+            f"{type(env).__name__} gave two results for one state, action and seed. Compiled code would draw from "
+            "`np.random` or `random` only once. Draw with `keras.random`, and pass it `seed=seed`."
+        )
+
+
+def _play(simulator: Simulator) -> list[np.ndarray]:
+    interface = simulator.interface
+    simulator.seeds.state.assign([0, 0])
+    start = simulator.start()
+    _check_observation(simulator, start)
+    mask = None if start.frame.mask is None else ops.convert_to_numpy(start.frame.mask)
+    action = interface.to_env(interface.actions.random(np.random.default_rng(0), simulator.size, mask))
+    following, outcome = simulator.advance(start, ops.convert_to_tensor(action.astype(np.float32)))
+    _check_observation(simulator, following, ~ops.convert_to_numpy(outcome.ended))
+    parts = keras.tree.flatten((start, following, outcome))
+    return [ops.convert_to_numpy(part) for part in parts if part is not None]
+
+
+def _check_observation(simulator: Simulator, episodes: Episodes, live: np.ndarray | bool = True) -> None:
+    interface = simulator.interface
+    values = interface.observations.flatten(simulator.raw_observation(episodes))
+    for leaf, value in zip(interface.leaves, values):
+        array = leaf.convert(ops.convert_to_numpy(value), (simulator.size,))
+        leaf.check(array)
+        if leaf.is_box:
+            low, high = leaf.space.low.astype(np.float64), leaf.space.high.astype(np.float64)
+            slack = 1e-5 * np.abs(array)
+            outside = ((array + slack < low) | (array - slack > high)).reshape(simulator.size, -1).any(axis=1) & live
+            if outside.any():
+                row = int(outside.argmax())
+                raise BadValue(f"{leaf.label} = {array[row]!s:.100}", f"Expected a member of {leaf.space}.", row)

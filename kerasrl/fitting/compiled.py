@@ -1,0 +1,184 @@
+"""The loop for a `TensorEnv`. The host only plans each compiled call, and reads its records."""
+
+import warnings
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+from keras.callbacks import Callback
+
+from kerasrl.acting.collector import Episode
+from kerasrl.acting.tensor_collector import Players, Record
+from kerasrl.envs.observations import BadValue
+from kerasrl.envs.tensor.pool import TensorPool
+from kerasrl.fitting.compiled_call import CompiledCall, Inputs
+from kerasrl.fitting.interrupts import Interrupts
+from kerasrl.fitting.loops import Cycle, Listeners, Loop
+from kerasrl.fitting.parts import Parts
+from kerasrl.learning.replays import ReplayMemory
+from kerasrl.memory.prioritized import PrioritizedReplayBuffer
+from kerasrl.memory.replay import ReplayBuffer
+
+# With nothing to wait for, nothing lags or is replaced.
+_UNROLL_KEYS = ("policy_lag", "inference_batch_size", "actor_restarts")
+
+
+def obstacle(parts: Parts, copies: int, callbacks: Sequence[Callback]) -> str | None:
+    """Why the environment cannot be compiled into this run's loop, if it cannot."""
+    compiler, memory = parts.learner.compiler, parts.memory
+    for callback in callbacks:
+        if hasattr(callback, "on_env_step"):
+            return f"{type(callback).__name__} has `on_env_step`"
+    if compiler.run_eagerly:
+        return "`run_eagerly` is on"
+    if compiler.devices.distributed:
+        return "the agent is in a `tf.distribute` strategy"
+    if compiler.jit() == "convolutions":
+        return "convolutions on a CPU are quicker outside a compiled loop"
+    if not isinstance(memory, ReplayMemory):
+        return None
+    if isinstance(memory.replay, PrioritizedReplayBuffer):
+        return "a prioritised replay lives on the host"
+    if memory.hooks.sample_batch is not None or type(memory.replay).sample is not ReplayBuffer.sample:
+        return "your own sampling runs on the host"
+    if np.prod(memory.segment_shape(copies)) > memory.store.capacity:
+        return "one cycle has more steps than the replay holds"
+    return None
+
+
+class CompiledLoop(Loop):
+    """Keeps the episodes between calls, so that they survive when the agent compiles again.
+
+    Args:
+        info_keys: The entries of final infos that will be read, or None for all.
+    """
+
+    def __init__(self, parts: Parts, pool: TensorPool, info_keys: Sequence[str] | None, unrolls: bool) -> None:
+        self._parts, self._pool, self._info_keys = parts, pool, info_keys
+        self._clock, self._compiler = parts.clock, parts.learner.compiler
+        self.keys = _UNROLL_KEYS if unrolls else ()
+        self._listeners = Listeners([], [], [], watch_batches=False)
+        self._latest: CompiledCall | None = None
+        self._players: Players | None = None
+        pool.use_masks = parts.masking.wanted
+        self._start_episodes()
+        parts.adopt_masks(pool.masked)
+        self.size = self._call().size
+
+    def trace(self) -> list[str] | None:
+        call = self._call()
+        if call.memory.steps.names is None:
+            rng = np.random.default_rng(0)
+            call.trace(self._inputs(call, 1, rng, rng))
+        return call.memory.steps.names
+
+    def begin(self, listeners: Listeners, restored: bool) -> None:
+        if restored:
+            self._start_episodes()
+        self._listeners = listeners
+        self._parts.memory.cut()
+
+    def cycle(self, interrupts: Interrupts, left: int) -> Cycle:
+        """Several cycles, unless a callback wants to run between them."""
+        if self._parts.masking.wanted != self._pool.use_masks:
+            raise ValueError("`use_action_mask` cannot change during `fit`. Set it between two calls.")
+        with self._compiler.lock:
+            call, clock = self._call(), self._clock
+            watched = self._listeners.watch_batches or self._listeners.episode_hooks
+            cycles = 1 if watched else min(max(-(-left // call.size), 1), call.most)
+            interrupts.held = True
+            outputs = call(self._inputs(call, cycles, self._noise_rng, self._sampling_rng))
+            done, first_episode = int(outputs.cycles), clock.episodes
+            records = keras.tree.map_structure(lambda rows: rows[:done], outputs.records)
+            call.memory.commit(done)
+            clock.steps += done * call.size
+            clock.episodes += int(np.count_nonzero(records.length))
+            report = call.memory.steps.unpack(outputs.report)
+            self._players, self._seed = outputs.players, outputs.seed
+            interrupts.release()
+        if done < cycles and outputs.records.fault[done].any():
+            raise self._explain(call, outputs.records.fault[done])
+        self._parts.scaling.warn_of_large_values(outputs.players.episodes.frame, records.reward)
+        self._tell_episode_hooks(records, first_episode)
+        cycle = Cycle(
+            done * call.size, report if outputs.report[0] else None, float(records.reward.sum(dtype=np.float64))
+        )
+        cycle.totals = self._episode_totals(records)
+        cycle.latest = dict(zip(self.keys, (0.0, float(self._pool.num_envs), 0)))
+        return cycle
+
+    def close(self) -> None:
+        if self._latest is not None:
+            with self._compiler.lock:
+                self._latest.memory.close()
+
+    def _start_episodes(self) -> None:
+        seeds = self._clock.rng.integers(2**30, size=3).tolist()
+        # A stream for each use, so that the draws do not depend on how many cycles share a call.
+        self._noise_rng, self._sampling_rng = np.random.default_rng(seeds[1]), np.random.default_rng(seeds[2])
+        try:
+            self._pool.reset(seeds[0])
+        except BadValue as error:
+            raise ValueError(f"Environment {error.row} returned {error.what} as it started. {error.fix}") from error
+        self._players = None
+        self._seed = self._pool.running.seed
+
+    def _call(self) -> CompiledCall:
+        """The agent keeps one, for as long as neither it nor the environment changes."""
+        pool, compiler = self._pool, self._compiler
+        with compiler.lock:
+            pool.follow_edits()
+            constants = (pool.constants, self._info_keys, self._parts.policy.hooks.noise_correlation())
+            kept = compiler.functions.get(CompiledCall)
+            if kept is None or kept[0] != constants:
+                kept = compiler.functions[CompiledCall] = (
+                    constants,
+                    CompiledCall(self._parts, pool.simulator, self._info_keys),
+                )
+            call: CompiledCall = kept[1]
+            self._latest = call
+            return call
+
+    def _inputs(
+        self, call: CompiledCall, cycles: int, noise: np.random.Generator, sampling: np.random.Generator
+    ) -> Inputs:
+        clock, pool = self._clock, self._pool
+        return Inputs(
+            players=self._players or call.collector.first_players(pool.running.episodes),
+            seed=self._seed,
+            counters=clock.now().counters,
+            cycles=np.array(cycles, np.int32),
+            values=clock.values_at(clock.steps + call.size * np.arange(cycles + 1)),
+            noise=pool.interface.actions.noise(noise, (cycles, call.memory.length, pool.num_envs)),
+            plan=call.memory.plan(cycles, sampling),
+        )
+
+    def _explain(self, call: CompiledCall, faults: np.ndarray) -> ValueError:
+        position = int(np.flatnonzero(faults)[0])
+        what, fix = call.collector.faults[faults.item(position) - 1]
+        return ValueError(
+            f"Environment {position % faults.shape[1]} returned {what} at step {self._clock.steps + position + 1:,}. "
+            f"Nothing from that cycle was stored or learned from, and the agent can still be saved. {fix}"
+        )
+
+    def _episode_totals(self, records: Record) -> dict[str, tuple[float, int]]:
+        ended = records.length > 0
+        if not (count := int(np.count_nonzero(ended))):
+            return {}
+        columns = {"episode_return": records.total, "episode_length": records.length}
+        for key in self._listeners.info_keys:
+            if key not in records.info:
+                warnings.warn(f'`info_keys` names "{key}", but an episode ended without it in its info.', stacklevel=1)
+            elif records.info[key].size != ended.size:
+                raise ValueError(f'Expected info["{key}"], from `info_keys`, to be one number for each copy.')
+            else:
+                columns[key] = records.info[key]
+        return {key: (float(values[ended].sum(dtype=np.float64)), count) for key, values in columns.items()}
+
+    def _tell_episode_hooks(self, records: Record, first: int) -> None:
+        ends = np.argwhere(records.length).tolist() if self._listeners.episode_hooks else []
+        for number, at in enumerate(map(tuple, ends), first):
+            info = {key: values[at] for key, values in records.info.items()}
+            episode = Episode(float(records.total[at]), int(records.length[at]), at[-1], info)
+            for hook in self._listeners.episode_hooks:
+                hook(number, episode.logs())
