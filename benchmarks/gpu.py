@@ -1,9 +1,10 @@
-"""Runs the cross-agent tests on this machine's GPU, then times updates beside the same ones in plain PyTorch.
+"""Runs the cross-agent tests on this machine's GPU, then times compiled PPO and DQN beside Rejax, and updates
+beside the same ones in plain PyTorch.
 
     KERAS_BACKEND=jax python benchmarks/gpu.py
 
-It needs the `test` and `benchmarks` extras, with GPU builds of PyTorch and of the backend. Each time covers
-a cycle's updates, from arrays on the host to logs on the host. With no GPU it runs on the CPU, and says so.
+It needs the `test` and `benchmarks` extras, Rejax as speed.py says, and GPU builds of PyTorch and of the backend.
+An update's time covers a cycle, from arrays on the host to logs on the host. With no GPU it runs on the CPU, and says so.
 """
 
 import argparse
@@ -18,12 +19,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import workloads
 from gymnasium import spaces
 
 IMAGE, ACTIONS = (84, 84, 4), 6
 # For each agent: unroll length, unrolls, passes, batch size.
 SHAPES = {"PPO": (128, 8, 4, 256), "IMPALA": (32, 32, 1, 1024)}
 SAC_SIZES = {"observation": 17, "action": 6, "batch": 256, "updates": 32}
+COMPILED = ("dqn-compiled", "ppo-64", "ppo-1024")
 RNG = np.random.default_rng(0)
 
 
@@ -90,13 +93,17 @@ def main() -> None:
     parser.add_argument("--time", choices=["kerasrl", "pytorch"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.time:
+        # The tests and the benchmark start processes, which share the card.
+        shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
         if not args.skip_tests:
-            suites = [f"tests/{name}" for name in ("agents", "backend", "ops", "saving")]
-            # The tests start processes, which share the card.
-            shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+            suites = [f"tests/{name}" for name in ("agents", "backend", "compiled", "ops", "saving")]
             subprocess.run(
                 [sys.executable, "-m", "pytest", *suites], cwd=Path(__file__).parents[1], env=os.environ | shared
             )
+        here = Path(__file__).parent
+        options = ["--contenders", "kerasrl", "kerasrl-jax", "rejax", "--output", here / "results" / "speed-gpu.json"]
+        options += ["--repeats", str(args.repeats)]
+        subprocess.run([sys.executable, here / "speed.py", *COMPILED, *options], check=True, env=os.environ | shared)
         # A process each, since a library may take all of the card's memory.
         for library in ("kerasrl", "pytorch"):
             subprocess.run([sys.executable, *sys.argv, "--time", library], check=True)
@@ -109,6 +116,12 @@ def main() -> None:
         if args.profile and args.time == "kerasrl":
             with profiled(f"{args.profile}/{name}"):
                 cycle()
+    for name in COMPILED if args.profile and args.time == "kerasrl" else ():
+        work = workloads.WORKLOADS[name]
+        train = workloads.make_kerasrl(work)
+        train(work.steps)
+        with profiled(f"{args.profile}/{name}"):
+            train(work.steps)
 
 
 if __name__ == "__main__":

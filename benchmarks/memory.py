@@ -13,6 +13,7 @@ import gymnasium
 import keras
 import numpy as np
 import psutil
+import twins
 
 import kerasrl
 
@@ -122,6 +123,20 @@ def trained(jit_compile: bool | str = "auto") -> kerasrl.PPO:
     return agent
 
 
+def compiled() -> None:
+    """100,000,000 steps of each, with few updates so that it takes minutes."""
+    for agent in (
+        kerasrl.DQN(hidden_units=(16,), updates_per_step=1 / 1024, replay=kerasrl.ReplayBuffer(1_000_000)),
+        kerasrl.PPO(hidden_units=(8,), rollout_steps=8192, batch_size=4096, update_epochs=1),
+    ):
+        agent.compile()
+        sizes: list[float] = []
+        watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, sizes=sizes: sizes.append(megabytes()))
+        agent.fit(twins.CartPole(), 100_000_000, num_envs=1024, callbacks=[watch], verbose=0)
+        name = type(agent).__name__
+        print(f"{name} on a TensorEnv: {sizes[0]:.0f} MB after 10,000,000 steps, {sizes[-1]:.0f} after {agent.steps:,}")
+
+
 def calls() -> None:
     agent, observations, sizes = trained(), np.zeros((3, 4), np.float32), []
     for count in (1_000, 100_000):
@@ -143,7 +158,7 @@ def dropped() -> None:
         print(f"Before and after 30 agents are dropped, with {jit_compile=}: {sizes[0]:.0f} and {sizes[1]:.0f} MB")
 
 
-CHECKS = {check.__name__: check for check in (long_run, files, atari, football, calls, dropped)}
+CHECKS = {check.__name__: check for check in (long_run, compiled, files, atari, football, calls, dropped)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -3,6 +3,7 @@
 Each `make_*` returns a function that does about the given number of steps and returns how many it did.
 """
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +29,8 @@ class Workload:
     custom: bool = False
     # Whether to time one `act` or `predict`, in place of training.
     acts: bool = False
+    # Whether kerasrl and Rejax get CartPole as tensors, and compile it into their loops.
+    compiled: bool = False
 
     @property
     def pixels(self) -> bool:
@@ -58,6 +61,10 @@ WORKLOADS = {
     "ppo-custom": replace(PPO, custom=True),
     "a2c-custom": replace(A2C, custom=True),
     "dqn-custom": replace(DQN, custom=True),
+    "dqn-compiled": replace(DQN, compiled=True),
+    "ppo-compiled": replace(PPO, compiled=True),
+    "ppo-64": replace(PPO, compiled=True, num_envs=64, rollout_steps=2048, batch_size=512),
+    "ppo-1024": replace(PPO, compiled=True, num_envs=1024, rollout_steps=32_768, batch_size=8192, steps=32_768),
     "ppo-atari": replace(PPO, env=PONG, steps=1024),
     "dqn-atari": replace(DQN, env=PONG, steps=160, batch_size=32),
 }
@@ -81,11 +88,12 @@ def make_kerasrl(work: Workload) -> Runner:
         options |= {"double": False, "epsilon": 0.05, "target_update_period": 250}
     agent = getattr(kerasrl, work.algorithm)(**options)
     agent.compile()
+    make_one = importlib.import_module("twins").CartPole if work.compiled else work.make_env
     envs = [work.make_env() for _ in range(work.num_envs)] if work.pixels else None
 
     def train(steps: int) -> int:
         # A peer makes its environments once. Loading eight Atari games for each run would swamp the timing.
-        make = work.make_env if envs is None else map(KeepOpen, envs).__next__
+        make = make_one if envs is None else map(KeepOpen, envs).__next__
         before = agent.steps
         agent.fit(lambda: make(), steps, epochs=1, num_envs=work.num_envs, verbose=0)
         return agent.steps - before
@@ -125,7 +133,12 @@ def make_peer(library: Any, work: Workload) -> Runner | None:
 
     cls = getattr(library, work.algorithm, None)
     policy = "CnnPolicy" if work.pixels else "MlpPolicy"
-    if cls is None or policy not in cls.policy_aliases or (work.acts and library.__name__ == "sbx"):
+    if (
+        cls is None
+        or work.num_envs > 8
+        or policy not in cls.policy_aliases
+        or (work.acts and library.__name__ == "sbx")
+    ):
         return None
     options: dict[str, Any] = {} if work.pixels else {"policy_kwargs": {"net_arch": [work.units, work.units]}}
     if work.algorithm in ("PPO", "A2C"):
@@ -156,9 +169,44 @@ def make_peer(library: Any, work: Workload) -> Runner | None:
     return repeat(lambda observation: model.predict(observation, deterministic=True)) if work.acts else train
 
 
+def make_rejax(work: Workload) -> Runner | None:
+    """Rejax compiles a whole run of a fixed length, so this repeats one that takes it a good part of a second."""
+    if not work.compiled:
+        return None
+    import jax
+    import rejax
+
+    options: dict[str, Any] = {"env": work.env, "learning_rate": 1e-3, "skip_initial_evaluation": True}
+    if work.algorithm == "PPO":
+        length, options["agent_kwargs"] = 65_536, {"activation": "tanh"}
+        options |= {"num_envs": work.num_envs, "num_steps": work.rollout_steps // work.num_envs, "num_epochs": 4}
+        options |= {"num_minibatches": work.rollout_steps // work.batch_size, "max_grad_norm": 0.5}
+    else:
+        # It updates after each step of all its environments, so four of them give an update every 4 steps.
+        length, options["agent_kwargs"] = 4096, {"activation": "relu"}
+        options |= {"num_envs": work.rollout_steps, "batch_size": work.batch_size, "buffer_size": 100_000}
+        options |= {
+            "fill_buffer": 96,
+            "ddqn": False,
+            "eps_start": 0.05,
+            "target_update_freq": 1000,
+            "max_grad_norm": 10,
+        }
+    algorithm = getattr(rejax, work.algorithm).create(total_timesteps=length, eval_freq=length, **options)
+    run = jax.jit(algorithm.replace(eval_callback=lambda *_: ()).train)
+
+    def train(steps: int) -> int:
+        runs = max(round(steps / length), 1)
+        for seed in range(runs):
+            jax.block_until_ready(run(jax.random.PRNGKey(seed)))
+        return runs * length
+
+    return train
+
+
 def make_limit(work: Workload) -> Runner | None:
     """The environment stepped alone or, for SAC and TD3, the matrix products of an update alone."""
-    if work.acts:
+    if work.acts or work.compiled:
         return None
     if work.units == 256:
         # Products of 256x256 hidden layers: 1 for a forward pass, 3 with all gradients, 2 with the input's.

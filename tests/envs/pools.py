@@ -25,5 +25,5 @@ def play(env, steps=8, use_masks=True, **options):
             step = advance(pool)
             if step.valid is None or step.valid[0]:
                 rewards.append(step.reward[0])
-            finals += [end.frame[0][0].tolist() for end in step.ends if end.row == 0]
+            finals += [end.frame.leaves[0][0].tolist() for end in step.ends if end.row == 0]
     return rewards, finals

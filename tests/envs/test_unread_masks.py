@@ -86,4 +86,4 @@ def test_action_masks_may_be_an_attribute():
 
     with opened(toy(action_masks=np.array([1, 1, 0]), step=step)) as pool:
         assert pool.reset(0)[1].tolist() == [[True, True, False]]
-        assert advance(pool).frame[1].tolist() == [[False, False, True]]
+        assert advance(pool).frame.mask.tolist() == [[False, False, True]]
