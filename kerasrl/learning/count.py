@@ -9,12 +9,17 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
 from kerasrl._types import Tensor
 
 _BASE = 1 << 30
+# Larger whole numbers are treated as any float is, since their digits would overflow.
+_LARGEST = 1 << 53
+# Up to this divisor, `high * (_BASE % divisor)` fits an int32 for 2^40 steps.
+_SMALL_DIVISOR = 1 << 20
 
 
 def digits(count: int) -> tuple[int, int]:
@@ -23,15 +28,16 @@ def digits(count: int) -> tuple[int, int]:
     return high, low - _BASE // 2
 
 
-def _is_whole(value: object) -> bool:
-    if isinstance(value, Count | numbers.Integral):
-        return True
-    return isinstance(value, float) and value.is_integer()
+def _whole(value: Tensor) -> int | None:
+    """A Python or NumPy number as an int, if it is whole."""
+    is_whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    return int(value) if is_whole and abs(int(value)) < _LARGEST else None
 
 
 def _comparison(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[["Count", Tensor], Tensor]:
     def method(count: "Count", other: Tensor) -> Tensor:
-        return compare((count - other).real(), 0.0) if _is_whole(other) else compare(count.real(), other)
+        exact = other if isinstance(other, Count) else _whole(other)
+        return compare(count.real(), other) if exact is None else compare((count - exact).real(), 0.0)
 
     return method
 
@@ -39,7 +45,7 @@ def _comparison(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[["Count
 def _arithmetic(apply: Callable[[Tensor, Tensor], Tensor], reflected: bool = False) -> Callable[..., Tensor]:
     def method(count: "Count", other: Tensor) -> Tensor:
         if isinstance(other, Count):
-            other = other.real()
+            other = other.tensor() if other._dtype == count._dtype and apply is not operator.truediv else other.real()
         integral = isinstance(other, numbers.Integral) or "int" in str(getattr(other, "dtype", ""))
         ours = count.tensor() if integral and apply not in (operator.truediv, operator.pow) else count.real()
         return apply(other, ours) if reflected else apply(ours, other)
@@ -67,14 +73,17 @@ class Count:
         return ops.cast(self.high, "float32") * float(_BASE) + ops.cast(self.low, "float32")
 
     def tensor(self) -> Tensor:
-        return self.real() if self._dtype == "float32" else self.high * _BASE + self.low
+        """An int32 stops at its largest value, where it would turn negative."""
+        if self._dtype == "float32":
+            return self.real()
+        return ops.where(self.real() < 2.0**31, self.high * _BASE + self.low, 2**31 - 1)
 
     def __add__(self, other: Tensor) -> Tensor:
         if isinstance(other, Count):
             return self.advanced(other.low, other.high)
-        if not isinstance(other, numbers.Integral) and not (_is_whole(other) and self._dtype == "float32"):
+        if (whole := self._exact(other)) is None:
             return _arithmetic(operator.add)(self, other)
-        high, low = digits(int(other))
+        high, low = digits(whole)
         return self.advanced(low, high)
 
     def __neg__(self) -> "Count":
@@ -86,20 +95,37 @@ class Count:
     def __rsub__(self, other: Tensor) -> Tensor:
         return -self + other
 
+    def __abs__(self) -> Tensor:
+        return ops.abs(self.tensor())
+
+    def __pos__(self) -> "Count":
+        return self
+
     def __mod__(self, other: Tensor) -> Tensor:
-        if isinstance(other, Count) or not _is_whole(other):
+        if not 0 < (divisor := self._exact(other) or 0) <= _BASE:
             return _arithmetic(operator.mod)(self, other)
-        return ops.cast(self._divided(int(other))[1], self._dtype)
+        return ops.cast(self._reduced(divisor)[1] % divisor, self._dtype)
 
     def __floordiv__(self, other: Tensor) -> Tensor:
-        if isinstance(other, Count) or not _is_whole(other):
+        if not 0 < (divisor := self._exact(other) or 0) <= _BASE:
             return _arithmetic(operator.floordiv)(self, other)
-        return ops.cast(self._divided(int(other))[0], self._dtype)
+        if divisor == 1:
+            return self
+        taken, rest = self._reduced(divisor)
+        return ops.cast(self.high, self._dtype) * (_BASE // divisor) + ops.cast(taken + rest // divisor, self._dtype)
 
-    def _divided(self, divisor: int) -> tuple[Tensor, Tensor]:
-        quotient, remainder = divmod(_BASE, divisor)
-        rest = self.high * remainder + self.low
-        return self.high * quotient + rest // divisor, rest % divisor
+    def _exact(self, other: Tensor) -> int | None:
+        """`other` as an int, if it is whole and leaves the result's dtype as ours."""
+        return None if isinstance(other, float) and self._dtype != "float32" else _whole(other)
+
+    def _reduced(self, divisor: int) -> tuple[Tensor, Tensor]:
+        """`taken` and `rest`, where the count is `(high * (_BASE // divisor) + taken) * divisor + rest`."""
+        remainder = _BASE % divisor
+        if divisor <= _SMALL_DIVISOR:
+            return 0, self.high * remainder + self.low
+        # The two products may wrap around, but their difference is small, so it is right.
+        taken = ops.cast(ops.cast(self.high, "float32") * (remainder / divisor), "int32")
+        return taken, self.high * remainder - taken * divisor + self.low
 
     __radd__ = __add__
     __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, reflected=True)
@@ -109,6 +135,13 @@ class Count:
     __lt__, __le__ = _comparison(ops.less), _comparison(ops.less_equal)
     __gt__, __ge__ = _comparison(ops.greater), _comparison(ops.greater_equal)
     __eq__, __ne__ = _comparison(ops.equal), _comparison(ops.not_equal)  # type: ignore[assignment]
+    __and__ = __rand__ = _arithmetic(operator.and_)
+
+    def __getitem__(self, index: object) -> Tensor:
+        return self.tensor()[index]
+
+    # Or `__getitem__` would make it look like a sequence.
+    __iter__ = None
 
     # How TensorFlow, JAX, and under `run_eagerly` Python and NumPy, take it.
 
@@ -134,3 +167,12 @@ class Count:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.tensor(), name)
+
+
+if keras.backend.backend() == "jax":
+    from jax import tree_util
+
+    # JAX's jitted functions, such as `where`, and its `cond` take only arrays and such nodes.
+    tree_util.register_pytree_node(
+        Count, lambda count: ((count.high, count.low), count._dtype), lambda dtype, pair: Count(pair[0], pair[1], dtype)
+    )
