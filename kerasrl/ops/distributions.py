@@ -15,6 +15,7 @@ from kerasrl._types import Tensor
 from kerasrl.ops.losses import ILLEGAL, masked_argmax, select
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_SMALL_TABLE = 4096
 
 
 class Distribution:
@@ -48,41 +49,69 @@ class Categorical(Distribution):
     def __init__(self, logits: Tensor, mask: Tensor | None = None, sizes: Sequence[int] | None = None) -> None:
         self._logits = logits if mask is None else ops.where(mask, logits, ILLEGAL)
         self._sizes = sizes
+        self._groups = [] if sizes is None else _group_factors(sizes)
 
     def mode(self) -> Tensor:
-        return masked_argmax(self._by_factor(self._logits))
+        return self._by_factor([masked_argmax(table) for table in self._tables(self._logits)])
 
     def sample(self, noise: Tensor) -> Tensor:
-        return masked_argmax(self._by_factor(self._logits + noise[..., : self._logits.shape[-1]]))
+        scores = self._logits + noise[..., : self._logits.shape[-1]]
+        return self._by_factor([masked_argmax(table) for table in self._tables(scores)])
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return self._joint(select(self._log_probs(), action))
+        actions = [_take(action, group) for group in self._groups] if len(self._groups) > 1 else [action]
+        return self._joint([select(table, chosen) for table, chosen in zip(self._log_probs(), actions)])
 
     def entropy(self) -> Tensor:
-        log_probs = self._log_probs()
-        return self._joint(-ops.sum(ops.exp(log_probs) * log_probs, axis=-1))
+        return self._joint([-ops.sum(ops.exp(table) * table, axis=-1) for table in self._log_probs()])
 
     def probabilities(self) -> Tensor:
         """In the layout of `logits`."""
-        probabilities = ops.exp(self._log_probs())
+        tables = [ops.exp(table) for table in self._log_probs()]
         if self._sizes is None:
-            return probabilities
-        return ops.concatenate([probabilities[..., i, :size] for i, size in enumerate(self._sizes)], axis=-1)
+            return tables[0]
+        factors = {
+            factor: table[..., row, : self._sizes[factor]]
+            for table, group in zip(tables, self._groups)
+            for row, factor in enumerate(group.tolist())
+        }
+        return ops.concatenate([factors[factor] for factor in sorted(factors)], axis=-1)
 
-    def _log_probs(self) -> Tensor:
-        return ops.log_softmax(self._by_factor(self._logits), axis=-1)
+    def _log_probs(self) -> list[Tensor]:
+        return [ops.log_softmax(table, axis=-1) for table in self._tables(self._logits)]
 
-    def _by_factor(self, scores: Tensor) -> Tensor:
-        """`[..., factors, most choices]`, with the choices that a factor lacks made illegal."""
+    def _tables(self, scores: Tensor) -> list[Tensor]:
+        """For each group `[..., factors, most choices]`, with the choices that a factor lacks made illegal."""
         if self._sizes is None:
-            return scores
-        sizes, choices = np.array(self._sizes)[:, None], np.arange(max(self._sizes))
-        columns = np.cumsum(sizes, axis=0) - sizes + np.minimum(choices, sizes - 1)
-        table = ops.take(scores, columns.astype(np.int32), axis=len(scores.shape) - 1)
-        return ops.where(choices < sizes, table, ILLEGAL)
+            return [scores]
+        starts, tables = np.cumsum(self._sizes) - self._sizes, []
+        for group in self._groups:
+            sizes = np.array(self._sizes)[group, None]
+            choices = np.arange(sizes.max())
+            table = _take(scores, starts[group, None] + np.minimum(choices, sizes - 1))
+            tables.append(ops.where(choices < sizes, table, ILLEGAL))
+        return tables
 
-    def _joint(self, terms: Tensor) -> Tensor:
-        return terms if self._sizes is None else ops.sum(terms, axis=-1)
+    def _by_factor(self, parts: list[Tensor]) -> Tensor:
+        """Joins the groups' results, in the order of the factors."""
+        if len(parts) == 1:
+            return parts[0]
+        return _take(ops.concatenate(parts, axis=-1), np.argsort(np.concatenate(self._groups)))
+
+    def _joint(self, terms: list[Tensor]) -> Tensor:
+        return terms[0] if self._sizes is None else ops.sum(self._by_factor(terms), axis=-1)
+
+
+def _group_factors(sizes: Sequence[int]) -> list[np.ndarray]:
+    """The factors that are padded to one size: all, unless that is wasteful. Then those within a factor of 2."""
+    if len(sizes) * max(sizes) <= max(4 * sum(sizes), _SMALL_TABLE):
+        return [np.arange(len(sizes))]
+    octaves = np.ceil(np.log2(sizes))
+    return [np.flatnonzero(octaves == octave) for octave in np.unique(octaves)]
+
+
+def _take(values: Tensor, columns: np.ndarray) -> Tensor:
+    return ops.take(values, columns.astype(np.int32), axis=len(values.shape) - 1)
 
 
 class EpsilonGreedy(Distribution):
@@ -123,7 +152,7 @@ class EpsilonGreedy(Distribution):
     def probabilities(self) -> Tensor:
         """In the layout of `values`."""
         legal = ops.ones_like(self.values) if self.legal is None else ops.cast(self.legal, "float32")
-        best = ops.one_hot(masked_argmax(self.values, self.legal), self.values.shape[-1])
+        best = ops.one_hot(masked_argmax(self.values, self.legal), self.values.shape[-1], dtype="float32")
         return (1 - self._epsilon) * best + self._epsilon * legal / ops.sum(legal, axis=-1, keepdims=True)
 
 
