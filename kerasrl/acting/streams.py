@@ -1,5 +1,6 @@
 """Experience that the user brings: single steps from a loop of their own, and logged data."""
 
+import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from kerasrl.memory.segment import LOGGED_STREAM, Spec, Transitions
 Columns = Mapping[str, Nest]
 _REQUIRED = ("observation", "action", "reward", "next_observation", "terminated")
 _OPTIONAL = ("truncated", "action_mask", "next_action_mask")
+_REMEMBERED_STREAMS = 256
 
 
 class Streams:
@@ -31,7 +33,9 @@ class Streams:
     def __init__(self, policy: Policy, masking: Masking, queries: Queries | None) -> None:
         self._policy, self._masking, self._queries = policy, masking, queries
         self._numbers: dict[Hashable, int] = {}
-        self._free_numbers: list[int] = []
+        self._new_numbers = itertools.count(-1, -1)
+        # By the hashes of the latest keys whose episodes ended. A key that returns keeps its place in a rollout.
+        self._former_numbers: dict[int, int] = {}
         self._latest: dict[int, OwnStep] = {}
 
     def step(self, columns: Columns, stream: Hashable) -> OwnStep:
@@ -39,7 +43,7 @@ class Streams:
         rows.frame, rows.next_frame = rows.frame.copy(), rows.next_frame.copy()
         rows.extras = {name: array.copy() for name, array in rows.extras.items()}
         if stream not in self._numbers:
-            self._numbers[stream] = self._free_numbers.pop() if self._free_numbers else -1 - len(self._numbers)
+            self._numbers[stream] = self._former_numbers.pop(hash(stream), None) or next(self._new_numbers)
         rows.stream[0] = number = self._numbers[stream]
         if self._queries is not None and not self._policy.spec.interface.actions.discrete:
             rows.action = self._queries.unclipped(rows.frame, rows.action)
@@ -47,7 +51,9 @@ class Streams:
         if self._queries is not None and self._policy.spec.state_size:
             step = self._latest[number] = self._with_states(rows, self._latest.get(number))
         if rows.ended[0]:
-            self._free_numbers.append(self._numbers.pop(stream))
+            self._former_numbers[hash(stream)] = self._numbers.pop(stream)
+            if len(self._former_numbers) > _REMEMBERED_STREAMS:
+                del self._former_numbers[next(iter(self._former_numbers))]
             self._latest.pop(number, None)
         return step
 
