@@ -22,6 +22,7 @@ from kerasrl.acting.queries import Queries
 from kerasrl.acting.streams import Streams
 from kerasrl.agents import assignments, settings
 from kerasrl.agents.assignments import Assignments
+from kerasrl.agents.config import Config
 from kerasrl.agents.settings import AgentType, Setting, takes_every_setting
 from kerasrl.backend import private
 from kerasrl.envs import spaces
@@ -34,7 +35,7 @@ from kerasrl.fitting.parts import Builder, Parts
 from kerasrl.learning import optimizers
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.compiler import Compiler
-from kerasrl.learning.learner import Learner, LearnerHooks
+from kerasrl.learning.learner import Learner, LearnerHooks, explaining_float_types
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory
 from kerasrl.learning.optimizers import Plan
@@ -48,16 +49,9 @@ from kerasrl.networks.normalizers import ObservationCoder, RewardScaler
 from kerasrl.networks.outputs import Range
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
-from kerasrl.saving import sharing, state
+from kerasrl.saving import state
 from kerasrl.saving.checkpoint import Checkpoints, SavingHooks, require_writable
 from kerasrl.saving.export import export
-
-# What Keras and its callbacks assign to any model, and is no setting of a run.
-_KERAS_NAMES = {*dir(keras.Model), "built", "compiled", "history", "name", "stop_evaluating", "stop_training"}
-_KERAS_NAMES -= {"train_step"}
-# The parts hold these hooks as they were when the agent was made.
-_BOUND_HOOKS = {"default_optimizers", "initial_state", "keeps_updating", "noise_correlation", "plan_minibatches"}
-_BOUND_HOOKS |= {"policy_step", "prepare_batch", "prepare_rollout", "sample_batch"}
 
 
 class Agent(keras.Model, metaclass=AgentType):
@@ -127,12 +121,7 @@ class Agent(keras.Model, metaclass=AgentType):
         name: str | None = None,
         **unknown: object,
     ) -> None:
-        if unknown:
-            hint = " Give it to the optimizer in `compile`." if {"learning_rate", "lr"} & unknown.keys() else ""
-            raise TypeError(
-                f"{type(self).__name__} has no argument {', '.join(unknown)}.{hint} "
-                f"Its arguments are: {', '.join(_argument_names(type(self)))}."
-            )
+        settings.refuse_unknown(type(self), unknown)
         super().__init__(name=name, dtype="float32", autocast=False)
         # `keras.utils.set_random_seed` seeds this.
         seed = random.randrange(2**31) if seed is None else _checks.integer(0)("seed", seed)
@@ -183,7 +172,7 @@ class Agent(keras.Model, metaclass=AgentType):
             metrics: Likewise, for the logs.
             jit_compile: Whether to use XLA. "auto" does, except for the gradients of convolutions on a CPU.
             run_eagerly: Compiles nothing, so that a breakpoint in `train_step` works.
-            **other_optimizers: object other name from `default_optimizers`, such as SAC's `entropy_optimizer`.
+            **other_optimizers: Any other name from `default_optimizers`, such as SAC's `entropy_optimizer`.
         """
         if unknown := [name for name in other_optimizers if not name.endswith("_optimizer")]:
             raise TypeError(f"An agent's `compile` has no argument {', '.join(unknown)}.")
@@ -302,7 +291,7 @@ class Agent(keras.Model, metaclass=AgentType):
     def act(self, observation: Nest, *, deterministic: bool = True, action_mask: object = None) -> Nest:
         """One action for one observation. `deterministic=False` explores as training now would."""
         with self._compiler.lock:
-            self._built_parts()
+            self._built_parts().learner.follow_layer_numbers()
             return self._queries.act(observation, action_mask, deterministic)
 
     def observe(
@@ -371,7 +360,7 @@ class Agent(keras.Model, metaclass=AgentType):
         """Deterministic actions for a batch. A recurrent agent returns `(actions, next_state)`."""
         batch_size = _checks.count("batch_size", batch_size or 1024)
         with self._compiler.lock:
-            self._built_parts()
+            self._built_parts().learner.follow_layer_numbers()
             choice = self._queries.predict(observations, action_mask, state, batch_size)
         return choice.action if choice.state is None else (choice.action, choice.state)
 
@@ -438,7 +427,7 @@ class Agent(keras.Model, metaclass=AgentType):
             filepath: A path or a URL.
             training_state: False reads the weights alone, and leaves optimizers, counters and replay.
         """
-        with self._compiler.lock, self._unbuilt_on_failure():
+        with self._compiler.lock, self._unbuilt_on_failure(), self._given.kept_on_failure(self._compiler.forget):
             self._checkpoints.load_weights(self, str(filepath), _checks.flag("training_state", training_state))
 
     def export(self, filepath: str | os.PathLike[str], format: str = "tf_saved_model") -> None:
@@ -523,7 +512,8 @@ class Agent(keras.Model, metaclass=AgentType):
             has_aux: `loss_fn` returns `(loss, aux)`, and so does this. JAX allows no other way out of it.
             when: A scalar condition. Where it is false, nothing changes and all results are 0.
         """
-        return optimizers.minimize(optimizer, variables, loss_fn, has_aux, when, self._learner.variables())
+        with explaining_float_types(variables):
+            return optimizers.minimize(optimizer, variables, loss_fn, has_aux, when, self._learner.variables())
 
     def make_network(
         self,
@@ -631,6 +621,7 @@ class Agent(keras.Model, metaclass=AgentType):
         with self._compiler.lock:
             if self._parts is not None:
                 self._interface.require_match(theirs, source)
+                self._learner.follow_layer_numbers()
                 return self._parts
             ours = Interface(
                 theirs.observations.space if self.observation_space is None else self.observation_space,
@@ -644,6 +635,7 @@ class Agent(keras.Model, metaclass=AgentType):
                 self._assignments.recording = False
                 self._build_layers(ours)
                 parts = self._make_last_parts()
+                self._learner.watch_layer_numbers()
                 if self.compiled:
                     self._learner.build_optimizers()
                 self._assignments.recording = True
@@ -736,6 +728,7 @@ class Agent(keras.Model, metaclass=AgentType):
 
     def _ask(self, query: Query, observation: Nest, mask: object) -> np.ndarray:
         with self._compiler.lock:
+            self._learner.follow_layer_numbers()
             return self._queries.ask(query, observation, mask)
 
     def _write(self, path: str, overwrite: bool) -> None:
@@ -761,19 +754,35 @@ class Agent(keras.Model, metaclass=AgentType):
 
     def __setattr__(self, name: str, value: object) -> None:
         own = vars(self)
-        if name.startswith("_") or "_assignments" not in own or not self._assignments.recording:
+        if "_assignments" not in own or not self._assignments.recording:
             super().__setattr__(name, value)
-        elif name.endswith("optimizer") and (name == "optimizer" or self._learner.find_optimizer(name) is not None):
+        elif name in ("jit_compile", "trainable"):
+            # TensorFlow skips an assignment of what a property reads now, which for these two is not idle.
+            object.__setattr__(self, name, value)
+            # Now, or a critic that is thawed next would seem never to have been frozen.
+            self._learner.targets.follow_freezing()
+        elif name.startswith("_"):
+            self._assign_constant(name, value)
+        elif name.endswith("optimizer") and name not in own and self._takes_optimizer(name):
             self._learner.replace_optimizer(name, value, self.compiled)
         elif name in self._given.models or isinstance(own.get(name), keras.Layer):
             self._replace_network(name, value)
-        elif name in _KERAS_NAMES or isinstance(getattr(type(self), name, None), Setting):
+        elif name in assignments.KERAS_NAMES or isinstance(getattr(type(self), name, None), Setting):
             super().__setattr__(name, value)
         else:
-            self._assign_attribute(name, value)
+            exists = name in own or hasattr(type(self), name)
+            assignments.refuse_if_idle(name, value, own.get(name), exists)
+            self._assign_constant(name, value)
+            if exists and self._clock.moment is None and assignments.is_plain(value):
+                self._assignments.note(name, shapes_networks=not self.built)
+
+    def _takes_optimizer(self, name: str) -> bool:
+        return name in assignments.OPTIMIZER_NAMES or self._learner.find_optimizer(name) is not None
 
     def _replace_network(self, name: str, network: keras.Model | None) -> None:
-        if self.built and network is not getattr(self, name):
+        if network is getattr(self, name):
+            return
+        if self.built:
             raise ValueError(
                 f"`{name}` cannot be replaced once the agent is built. Copy the weights, as in "
                 f"`agent.{name}.set_weights(model.get_weights())`, or make a new agent."
@@ -784,22 +793,12 @@ class Agent(keras.Model, metaclass=AgentType):
         else:
             super().__setattr__(name, network)
 
-    def _assign_attribute(self, name: str, value: object) -> None:
-        """One that a subclass or a callback made up. Compiled code may hold its old value as a constant."""
-        exists = name in vars(self) or hasattr(type(self), name)
-        if name in ("loss", "learning_rate", "lr") and (name == "loss" or not exists):
-            way = "Pass `loss=` to `compile`" if name == "loss" else "Assign `agent.optimizer.learning_rate`"
-            raise AttributeError(f"Assigning `{name}` to an agent would change nothing. {way}.")
-        if name in _BOUND_HOOKS and callable(value):
-            raise AttributeError(f"Assigning `{name}` to an agent would change nothing. Override it in a subclass.")
+    def _assign_constant(self, name: str, value: object) -> None:
+        """An attribute that a subclass or a callback made up. Compiled code may hold its old value."""
         before = vars(self).get(name)
         super().__setattr__(name, value)
-        if self._clock.moment is not None:
-            return
-        is_plain = isinstance(value, assignments.SAVED_TYPES)
-        if exists and is_plain:
-            self._assignments.note(name, shapes_networks=not self.built)
-        if name in self._compiler.constants and not (is_plain and type(before) is type(value) and before == value):
+        is_held = name in self._compiler.constants and self._clock.moment is None
+        if is_held and not assignments.is_unchanged(before, value):
             self._compiler.forget()
 
     @property
@@ -808,8 +807,9 @@ class Agent(keras.Model, metaclass=AgentType):
 
     @jit_compile.setter
     def jit_compile(self, value: bool | str) -> None:
-        self._compiler.jit_compile = _checks.one_of("auto", False, True)("jit_compile", value)
-        self._compiler.forget()
+        if (value := _checks.one_of("auto", False, True)("jit_compile", value)) != self._compiler.jit_compile:
+            self._compiler.jit_compile = value
+            self._compiler.forget()
 
     @property
     def run_eagerly(self) -> bool:
@@ -817,8 +817,9 @@ class Agent(keras.Model, metaclass=AgentType):
 
     @run_eagerly.setter
     def run_eagerly(self, value: bool) -> None:
-        self._compiler.run_eagerly = _checks.flag("run_eagerly", value)
-        self._compiler.forget()
+        if (value := _checks.flag("run_eagerly", value)) != self._compiler.run_eagerly:
+            self._compiler.run_eagerly = value
+            self._compiler.forget()
 
     # What Keras calls.
 
@@ -846,26 +847,15 @@ class Agent(keras.Model, metaclass=AgentType):
             # What a subclass's own constructor passes up is its business, and must not be passed twice.
             arguments = record.arguments
         assigned = record.assigned() | {name: own[name] for name in record.before_build if name in own}
-        assigned = {name: value for name, value in assigned.items() if arguments.get(name, ...) is not value}
-        return {
-            **sharing.unlink_graph_layers({name: assignments.serialize(name, v) for name, v in arguments.items()}),
-            "assigned": {name: assignments.serialize(name, value) for name, value in assigned.items()},
-            "shared_layers": sharing.find_shared_layers(arguments),
-            "readings": self._given.readings() if self.built else None,
-            "format_version": state.FORMAT_VERSION,
-        }
+        return Config(arguments, assigned, self._given.readings() if self.built else None).to_dict()
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Mapping[str, object] | None = None) -> Self:
-        config = dict(config)
-        version = config.pop("format_version", state.FORMAT_VERSION)
-        state.require_known_version(version)
-        readings, shared = config.pop("readings", {} if version == 1 else None), config.pop("shared_layers", [])
-        assigned, arguments = (
-            {name: assignments.deserialize(name, value, custom_objects) for name, value in values.items()}
-            for values in (config.pop("assigned", {}), config)
-        )
-        arguments = sharing.share_layers(arguments, shared)
+        return cls._from_saved(config, custom_objects)
+
+    @classmethod
+    def _from_saved(cls, config: Mapping[str, Any], custom_objects: Mapping[str, object] | None = None) -> Self:
+        arguments, assigned, readings = Config.from_dict(config, custom_objects)
         # Not `cls(...)`, which would build the agent before it has the readings.
         agent: Self = type.__call__(cls, **arguments)
         agent._given.saved = readings
@@ -903,11 +893,3 @@ class Agent(keras.Model, metaclass=AgentType):
 def without_none(**options: Nest) -> dict[str, Nest]:
     """A hook gets a mask or a state only if there is one, so an algorithm without them need not take them."""
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _argument_names(cls: type) -> list[str]:
-    constructors = [
-        vars(base)["__init__"] for base in cls.__mro__ if issubclass(base, Agent) and "__init__" in vars(base)
-    ]
-    parameters = [p for constructor in constructors for p in inspect.signature(constructor).parameters.values()]
-    return sorted({parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY})

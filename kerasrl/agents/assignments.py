@@ -1,8 +1,9 @@
 """What an agent was constructed with, and what has been assigned to it since. Files hold both."""
 
+import json
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -10,8 +11,14 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasrl.envs import spaces
 
-# The values of a subclass's own attributes that files hold, if they are assigned to a finished agent.
-SAVED_TYPES = (bool, int, float, str, np.number, type(None), LearningRateSchedule)
+# What Keras and its callbacks assign to any model, and is no setting of a run.
+KERAS_NAMES = {*dir(keras.Model), "built", "compiled", "history", "name", "stop_evaluating", "stop_training"}
+KERAS_NAMES -= {"loss", "train_step"}
+OPTIMIZER_NAMES = {"optimizer", "actor_optimizer", "critic_optimizer", "entropy_optimizer"}
+# The parts hold these hooks as they were when the agent was made.
+_BOUND_HOOKS = {"default_optimizers", "initial_state", "keeps_updating", "noise_correlation", "plan_minibatches"}
+_BOUND_HOOKS |= {"policy_step", "prepare_batch", "prepare_rollout", "sample_batch"}
+_PLAIN_TYPES = (bool, int, float, str, np.number, np.bool_, type(None), LearningRateSchedule)
 
 
 class Assignments:
@@ -40,7 +47,9 @@ class Assignments:
 
     def assigned(self) -> dict[str, object]:
         edited = {name for name, value in self._values.items() if getattr(value, "edited", None) is True}
-        return {name: self._values[name] for name in sorted(self.names | edited) if name in self._values}
+        values = {name: self._values[name] for name in sorted(self.names | edited) if name in self._values}
+        # A list may have been filled with anything since it was assigned.
+        return {name: value for name, value in values.items() if is_plain(value) or not isinstance(value, list | dict)}
 
     def get_state(self) -> dict[str, Any]:
         return {"assigned": {name: serialize_if_possible(value) for name, value in self.assigned().items()}}
@@ -63,6 +72,33 @@ class Assignments:
                 self._assign(name, value)
 
 
+def is_plain(value: object) -> bool:
+    """Whether files hold this value of a subclass's own attribute, if it is assigned to a finished agent."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
+    return all(map(is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, _PLAIN_TYPES)
+
+
+def is_unchanged(before: object, value: object) -> bool:
+    """Whether code that was compiled with the first still holds. A list may have been changed in place."""
+    return isinstance(value, _PLAIN_TYPES) and type(before) is type(value) and bool(before == value)
+
+
+def refuse_if_idle(name: str, value: object, before: object, exists: bool) -> None:
+    """Refuses an assignment that could have no effect, and names the right way."""
+    if name == "loss":
+        way = "Pass `loss=` to `compile`"
+    elif name in ("learning_rate", "lr") and not exists:
+        way = "Assign `agent.optimizer.learning_rate`"
+    elif name in _BOUND_HOOKS and callable(value):
+        way = "Override it in a subclass"
+    elif isinstance(before, keras.Variable) and value is not before:
+        way = f"It is a variable, so call `agent.{name}.assign(value)`"
+    else:
+        return
+    raise AttributeError(f"Assigning `{name}` to an agent would not reach its training. {way}.")
+
+
 def serialize(name: str, value: Any) -> object:
     if name in ("observation_space", "action_space"):
         return None if value is None else spaces.to_config(value, name)
@@ -72,8 +108,11 @@ def serialize(name: str, value: Any) -> object:
 
 
 def deserialize(name: str, config: Any, custom_objects: Mapping[str, object] | None) -> object:
+    if not isinstance(config, dict | list | tuple | str):
+        # A number, or an object that a subclass's own `from_config` has made already.
+        return config
     if name in ("observation_space", "action_space"):
-        return None if config is None else spaces.from_config(config)
+        return spaces.from_config(cast(dict[str, Any], config))
     if name == "extras" and isinstance(config, Mapping):
         return {key: spaces.from_config(space) for key, space in config.items()}
     return keras.saving.deserialize_keras_object(config, custom_objects)
@@ -88,4 +127,4 @@ def serialize_if_possible(value: object) -> object:
 
 
 def _same(ours: object, theirs: object) -> bool:
-    return keras.tree.flatten(ours) == keras.tree.flatten(theirs)
+    return json.dumps(ours, sort_keys=True) == json.dumps(theirs, sort_keys=True)

@@ -47,7 +47,7 @@ class ContinuousAgent(OffPolicyAgent):
         critics = [self.critic]
         if self.has_twin_critic:
             self.twin_critic = Replica(self.critic, "twin_critic", self._factory.rng, shared=self.actor.weights)
-            self._learner.targets.add(self.twin_critic, twin=True)
+            self._learner.targets.add(self.twin_critic)
             critics.append(self.twin_critic)
         self._critics, self._target_critics = critics, [self.add_target(critic) for critic in critics]
 

@@ -1,8 +1,9 @@
 """Constructor arguments as checked attributes."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import keras
 
@@ -91,6 +92,9 @@ class AgentType(type):
     """Records a constructor's arguments, and builds the agent once all of its `__init__`s have run."""
 
     def __call__(cls, *args: object, **kwargs: object) -> Any:
+        if "format_version" in kwargs:
+            # The `cls(**config)` of a subclass's own `from_config`.
+            return cast(Any, cls)._from_saved(kwargs)
         agent = super().__call__(*args, **kwargs)
         agent._finish_construction(args, kwargs)
         return agent
@@ -100,6 +104,19 @@ def takes_every_setting(constructor: Constructor) -> Constructor:
     """Marks a constructor to which a config can pass all settings. Another gets only what it was called with."""
     vars(constructor)["takes_every_setting"] = True
     return constructor
+
+
+def refuse_unknown(cls: type, unknown: Mapping[str, object]) -> None:
+    """Refuses the arguments that none of an agent's constructors took."""
+    if not unknown:
+        return
+    bases = [base for base in cls.__mro__ if isinstance(base, AgentType) and "__init__" in vars(base)]
+    parameters = [p for base in bases for p in inspect.signature(vars(base)["__init__"]).parameters.values()]
+    names = sorted({parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY})
+    hint = " Give it to the optimizer in `compile`." if {"learning_rate", "lr"} & unknown.keys() else ""
+    raise TypeError(
+        f"{cls.__name__} has no argument {', '.join(unknown)}.{hint} Its arguments are: {', '.join(names)}."
+    )
 
 
 def activation(name: str, value: object) -> object:

@@ -47,7 +47,8 @@ class Learner:
         self.metrics: list[keras.Metric] = []
         # As the user gave them, for the config.
         self._identifiers: dict[str, object] = {}
-        self._watch = _Constants([], [])
+        self._watch, self._layer_numbers = _Constants([], []), _Constants([], [])
+        self._spells = 0
         self._fitting = threading.RLock()
 
     def configure(self, optimizers: Mapping[str, object], loss: object, metrics: Sequence[object] | None) -> None:
@@ -99,9 +100,13 @@ class Learner:
             raise AttributeError(f"Pass `{name}` to `compile`, which has not been called yet.")
         with self.compiler.lock:
             others = {} if name == "optimizer" else self.optimizers.named if self.optimizers else self.given
-            self.given = {**others, name: as_optimizer(name, value)}
-            if self.optimizers is not None:
-                self.build_optimizers()
+            before, self.given = self.given, {**others, name: as_optimizer(name, value)}
+            try:
+                if self.optimizers is not None:
+                    self.build_optimizers()
+            except ValueError:
+                self.given = before
+                raise
 
     @contextlib.contextmanager
     def one_fit(self) -> Iterator[None]:
@@ -112,8 +117,26 @@ class Learner:
         finally:
             self._fitting.release()
 
+    def watch_layer_numbers(self) -> None:
+        """Once the networks are built. Flags count only in the user's own layers, and counters not at all."""
+        entries = [
+            (vars(layer), name)
+            for layer in list(self.compiler.all_layers())[1:]
+            for name, value in vars(layer).items()
+            if isinstance(value, float) or (isinstance(value, bool) and _is_users_flag(layer, name))
+        ]
+        self._layer_numbers = _Constants([], entries)
+
+    def follow_layer_numbers(self) -> None:
+        """The part of `follow_edits` that acting needs, as after `dropout.rate = 0.1`."""
+        if self._layer_numbers.changed():
+            with self.compiler.lock:
+                self.compiler.forget()
+                self._layer_numbers.remember()
+
     def follow_edits(self) -> None:
         """Takes up layers that were frozen or thawed, and changed numbers that compiled code holds as constants."""
+        self.follow_layer_numbers()
         if self.optimizers is None or not self._watch.changed():
             return
         with self.compiler.lock, self.compiler.devices.scope():
@@ -127,10 +150,27 @@ class Learner:
         with self.compiler.lock:
             self.follow_edits()
             self.targets.resume()
+            self._spells += 1
         try:
             yield
         finally:
+            with self.compiler.lock:
+                # A callback or another thread may call `update` in the middle of an epoch.
+                self._spells -= 1
+                if not self._spells:
+                    self.targets.pause()
+
+    @contextlib.contextmanager
+    def open_to_edits(self) -> Iterator[None]:
+        """A break in a spell of training, in which the user's code may change weights. It reads all of them twice."""
+        with self.compiler.lock:
             self.targets.pause()
+        try:
+            yield
+        finally:
+            with self.compiler.lock:
+                self.follow_edits()
+                self.targets.resume()
 
     def finish(self) -> None:
         """As at the end of Keras's `fit`: with `use_ema`, the averages replace the weights."""
@@ -163,23 +203,46 @@ class Learner:
     def _start_watching(self) -> None:
         assert self.optimizers is not None
         self.compiler.forget()
-        layers = list(self.compiler.all_layers())[1:]
-        numbers = [(vars(layer), name) for layer in layers for name, v in vars(layer).items() if isinstance(v, float)]
-        self._watch = _Constants(self.hooks.variables(), numbers + self.optimizers.settings())
+        self._watch = _Constants(self.hooks.variables(), self.optimizers.settings())
+
+
+@contextlib.contextmanager
+def explaining_float_types(variables: Sequence[keras.Variable]) -> Iterator[None]:
+    """TensorFlow refuses to mix them, as `global_clipnorm` must if only the hidden layers are float64."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        others = {variable.dtype for variable in variables} - {"float32"}
+        if not any(dtype in str(error) for dtype in others):
+            raise
+        raise TypeError(
+            f"Agents learn in float32, and some of this one's weights are {min(others)}. Remove the call of "
+            "`keras.backend.set_floatx`, or the dtype policy, that made them so, and make the agent again."
+        ) from error
 
 
 class _Constants:
-    """Which variables are trainable, and entries of objects' `vars`, as they were when this was made."""
+    """Which variables are trainable, and entries of objects' `vars`, as they were when last remembered."""
 
     def __init__(self, variables: list[keras.Variable], entries: list[tuple[dict[str, object], str]]) -> None:
         self._variables, self._entries = variables, entries
+        self.remember()
+
+    def remember(self) -> None:
         self._before = self._read()
 
     def changed(self) -> bool:
-        return any(new is not old and not _equal_numbers(new, old) for new, old in zip(self._read(), self._before))
+        return bool(self._before) and any(
+            new is not old and not _equal_numbers(new, old) for new, old in zip(self._read(), self._before)
+        )
 
     def _read(self) -> list[object]:
         return [variable.trainable for variable in self._variables] + [owner[name] for owner, name in self._entries]
+
+
+def _is_users_flag(layer: keras.Layer, name: str) -> bool:
+    is_users = not type(layer).__module__.startswith(("keras.", "kerasrl."))
+    return is_users and not name.startswith("_") and name not in ("built", "autocast", "supports_jit")
 
 
 def _equal_numbers(first: object, second: object) -> bool:

@@ -1,5 +1,6 @@
 """The copies of an agent's networks: targets, which trail them, and twins, which learn beside them."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,14 +24,12 @@ class Targets:
         self.twins: tuple[Replica, ...] = ()
         self._read: Callable[[], list[np.ndarray]] = list
         # Of each copied weight and its source. None during training.
-        self._sums: list[float] | None = []
+        self._sums: list[bytes] | None = []
         # Positions among the followed weights whose edit a file told of.
         self._pending: set[int] = set()
-        self._restored = False
 
-    def add(self, replica: Replica, twin: bool = False) -> None:
-        replica.link.on_load = self._on_load
-        if twin:
+    def add(self, replica: Replica) -> None:
+        if replica.is_twin:
             self.twins += (replica,)
         else:
             self.targets += (replica,)
@@ -53,7 +52,6 @@ class Targets:
     def resume(self) -> None:
         """Training is about to go on."""
         edited, self._pending, self._sums = self._edited(), set(), None
-        self._restored = False
         if not edited:
             return
         of_twins = sum(len(twin.link.followed) for twin in self.twins)
@@ -74,14 +72,9 @@ class Targets:
         return {"edited": sorted(self._edited())}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """All weights are being replaced, targets too, so only what the state tells of is an edit."""
+        """All weights have been replaced, targets too, so only what the state tells of is an edit."""
         if self._sums is not None:
-            self._pending, self._restored = set(state.get("edited", ())), True
-            self.pause()
-
-    def _on_load(self) -> None:
-        # Keras loads an agent's layers after its state, and each copy after its source.
-        if self._restored and self._sums is not None:
+            self._pending = set(state.get("edited", ()))
             self.pause()
 
     def _edited(self) -> set[int]:
@@ -94,5 +87,14 @@ class Targets:
     def _pairs(self) -> list[tuple[keras.Variable, keras.Variable]]:
         return [pair for replica in (*self.twins, *self.targets) for pair in replica.link.followed]
 
-    def _measure(self) -> list[float]:
-        return [float(np.add.reduce(array, axis=None)) for array in self._read()]
+    def _measure(self) -> list[bytes]:
+        # Weighted sums, which notice a shuffle too. As bytes, so that NaN equals itself.
+        return [
+            np.einsum("i,i", array.astype("f", copy=False).ravel(), _factors(array.size)).tobytes()
+            for array in self._read()
+        ]
+
+
+@functools.lru_cache(maxsize=64)
+def _factors(size: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(size, np.float32)

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, TypedDict
 
 import keras
@@ -19,17 +19,25 @@ from kerasrl.networks.replica import Replica
 from kerasrl.networks.wiring import Wiring, agree_on_codings
 
 
+class _SavedRange(TypedDict):
+    low: list[float]
+    high: list[float]
+    softmax: bool
+
+
 class Readings(TypedDict, total=False):
     """As files hold them. Format 1 has none, so for it they are made again, in that format's way.
 
     Attributes:
         ranges: Under keys such as "actor/0".
         trainable: Of each network's weights when the agent was built, which fixes the order of a twin's.
+        from_format_1: Whether they were first made for a file of that format.
     """
 
     codings: list[Coding]
-    ranges: dict[str, tuple[list[float], list[float], bool]]
+    ranges: dict[str, _SavedRange]
     trainable: dict[str, list[bool]]
+    from_format_1: bool
 
 
 class GivenNetworks:
@@ -58,7 +66,7 @@ class GivenNetworks:
     def wire(self, interface: Interface, scale_images: bool | Literal["auto"]) -> list[Coding]:
         """Matches each network's inputs with the spaces. Returns the form in which they take each leaf."""
         self._interface, self._ranges = interface, {}
-        wirings = self._wire(version=1 if self.saved == {} else 2)
+        wirings = self._wire(version=1 if self._is_from_format_1() else 2)
         self._wirings = {id(self.models[role]): wiring for role, wiring in wirings.items()}
         if self.saved:
             return self.saved["codings"]
@@ -81,7 +89,7 @@ class GivenNetworks:
         finally:
             for weight, flag in before:
                 weight.trainable = flag
-        if self.saved == {}:
+        if self._is_from_format_1():
             self._warn_of_misreadings()
 
     def call(self, network: keras.Model, observation: Nest, action: Tensor = None, training: bool = False) -> Nest:
@@ -125,8 +133,24 @@ class GivenNetworks:
         return self._ranges[key]
 
     def readings(self) -> Readings:
-        ranges = {key: (found.low.tolist(), found.high.tolist(), found.softmax) for key, found in self._ranges.items()}
-        return {"codings": list(self._coder.codings), "ranges": ranges, "trainable": self._trainable}
+        ranges = {
+            key: _SavedRange(low=found.low.tolist(), high=found.high.tolist(), softmax=bool(found.softmax))
+            for key, found in self._ranges.items()
+        }
+        codings, old = list(self._coder.codings), self._is_from_format_1()
+        return Readings(codings=codings, ranges=ranges, trainable=self._trainable, from_format_1=old)
+
+    @contextlib.contextmanager
+    def kept_on_failure(self, on_change: Callable[[], None]) -> Iterator[None]:
+        """If the block adopts a file's readings and then fails, the present ones come back."""
+        ranges, saved, codings = self._ranges, self.saved, self._coder.codings if "_coder" in vars(self) else None
+        try:
+            yield
+        except BaseException:
+            if codings is not None and self.saved is not saved:
+                self._ranges, self.saved, self._coder.codings = ranges, saved, codings
+                on_change()
+            raise
 
     def adopt(self, saved: Readings, can_recode: bool) -> bool:
         """Takes a file's readings once the agent is built. Returns whether any of them differs."""
@@ -142,12 +166,15 @@ class GivenNetworks:
             )
         differs = codings != self._coder.codings or any(not ranges[key].equals(self._ranges[key]) for key in ranges)
         self._coder.codings, self._ranges, self.saved = codings, ranges, saved
-        if differs and not saved:
+        if differs and self._is_from_format_1():
             self._warn_of_misreadings()
         elif differs:
             message = "The file's agent read its networks otherwise than this one did. This one now follows the file."
             warnings.warn(message, stacklevel=2)
         return differs
+
+    def _is_from_format_1(self) -> bool:
+        return self.saved is not None and self.saved.get("from_format_1", True)
 
     def _given(self) -> dict[str, keras.Model]:
         return {role: model for role, model in self.models.items() if model is not None}
@@ -160,8 +187,8 @@ class GivenNetworks:
 
     def _read(self, key: str, saved: Readings | None, quiet: bool = False) -> Range:
         if saved and key in saved["ranges"]:
-            low, high, softmax = saved["ranges"][key]
-            return Range(np.array(low, np.float32), np.array(high, np.float32), softmax)
+            known = saved["ranges"][key]
+            return Range(np.array(known["low"], np.float32), np.array(known["high"], np.float32), known["softmax"])
         (role, output), network = key.rsplit("/", 1), self._read_models[key]
         observation, action = self._example(role)
 
@@ -197,4 +224,5 @@ class GivenNetworks:
         pairs = zip(interface.leaves, interface.zeros((2,), masked=False).leaves)
         raw = [array if leaf.sizes is None else array + leaf.start.astype(np.int32) for leaf, array in pairs]
         observation = self._coder.encode([ops.convert_to_tensor(array) for array in raw])
-        return observation, ops.zeros((2, interface.actions.width)) if role in self._take_actions else None
+        action = ops.zeros((2, interface.actions.width), "float32") if role in self._take_actions else None
+        return observation, action

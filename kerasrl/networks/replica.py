@@ -1,6 +1,6 @@
 """Target networks and twin critics."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import keras
@@ -20,7 +20,6 @@ class _Link:
     followed: list[tuple[keras.Variable, keras.Variable]] = field(default_factory=list)
     # Whether each of those sources was trainable when last seen.
     trainable: list[bool] = field(default_factory=list)
-    on_load: Callable[[], None] | None = None
 
 
 class Replica(keras.Model):
@@ -46,6 +45,7 @@ class Replica(keras.Model):
         super().__init__(name=name, dtype="float32", autocast=False)
         theirs = source.link if isinstance(source, Replica) else _Link(source, source.weights)
         self.link: _Link = _Link(theirs.origin, [])
+        self.is_twin = rng is not None
         kept = {id(variable) for variable in shared}
         for index, weight in enumerate(theirs.stand_ins):
             if id(weight) in kept:
@@ -82,17 +82,18 @@ class Replica(keras.Model):
                 stand_in.assign(scope.get_current_value(variable))
         return outputs
 
-    def load_own_variables(self, store: object) -> None:
-        super().load_own_variables(store)
-        if self.link.on_load is not None:
-            self.link.on_load()
-
     def follow_freezing(self) -> None:
         """Freezes or thaws a twin's weights as the source's have been."""
-        for (ours, theirs), was_trainable in zip(self.link.followed, self.link.trainable):
-            if theirs.trainable != was_trainable:
-                ours.trainable = theirs.trainable
-        self.link.trainable = [theirs.trainable for _, theirs in self.link.followed]
+        now = [theirs.trainable for _, theirs in self.link.followed]
+        if now == self.link.trainable:
+            return
+        pairs = zip(self.link.followed, self.link.trainable)
+        flags = [ours.trainable if theirs.trainable == was else theirs.trainable for (ours, theirs), was in pairs]
+        # A frozen model hides even its trainable weights. This sets all their flags, so it comes first.
+        self.trainable = self.link.origin.trainable
+        for (ours, _), flag in zip(self.link.followed, flags):
+            ours.trainable = flag
+        self.link.trainable = now
 
     def follow(self, rate: float) -> None:
         """Moves each weight this fraction of the way to the source's."""

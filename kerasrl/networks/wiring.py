@@ -94,7 +94,7 @@ class Wiring:
         ]
 
         def call(values: list[Tensor]) -> Tensor:
-            action = ops.zeros((values[0].shape[0], actions.width)) if takes_action else None
+            action = ops.zeros((values[0].shape[0], actions.width), "float32") if takes_action else None
             inputs, keywords = self.arguments(self._interface.observations.nest(values), action)
             if isinstance(model, keras.Sequential) and not model.built and ops.is_tensor(inputs):
                 # A call would fix its batch size.

@@ -86,7 +86,8 @@ class Checkpoints:
                     f"{path} holds a {header['class_name']}, and this agent is a {type(model).__name__}. "
                     "Pass `training_state=False` to load the weights alone."
                 )
-            if model.built:
+            if (ours := self._hooks.contents()) is not None:
+                state.require_same_twins(model, ours.readings, header)
                 state.require_same_weights(model, header)
             contents = self._build_for(header, f"the agent in {path}")
             state.require_same_weights(model, header)
@@ -100,14 +101,14 @@ class Checkpoints:
                     state.require_same_optimizers(self._hooks.optimizers(), header, _AS_IT_WAS)
                 file.load_weights(model)
                 if not training_state:
-                    for part in contents.of_weights:
-                        part.set_state(header["state"])
+                    state.restore_parts(contents.of_weights, header)
                     return
                 if not model.compiled and header["optimizers"]:
                     _compile_as_saved(model, header)
                 self._restore(model, contents, file.store, header)
                 if file.replay is not None:
                     replay_file.read_replay(contents.replay, file.replay)
+                state.restore_parts(contents.of_weights, header)
             except BaseException:
                 freezing.apply(model)
                 for variable, value in before:
@@ -158,6 +159,7 @@ class Checkpoints:
         )
         self._restore(model, contents, store, header)
         container.expect_asset(model, store, header)
+        container.after_loading(model, functools.partial(state.restore_parts, contents.of_weights, header))
 
     def save_assets(self, folder: str) -> None:
         container.save_asset(folder, replay_file.writer(self._replay()))
@@ -178,12 +180,11 @@ class Checkpoints:
         return contents
 
     def _restore(self, model: keras.Model, contents: Contents, store: Store, header: Header) -> None:
-        """Everything in the store but the agent's own weights."""
+        """What training needs, besides the weights and the replay."""
         seeds = state.seed_states(model)
         state.assign(seeds, state.read_arrays(store, "seeds", len(seeds)))
         state.restore_optimizers(self._hooks.optimizers(), store, header)
-        for part in (*contents.of_training, *contents.of_weights):
-            part.set_state(header["state"])
+        state.restore_parts(contents.of_training, header)
         names, count = enumerate(header["best_weights"]), len(header["weights"])
         best_weights = {name: state.read_arrays(store, f"best.{number}", count) for number, name in names}
         self.loaded_position = SavedPosition(header["position"], best_weights) if header["position"] else None
@@ -192,7 +193,9 @@ class Checkpoints:
 def _compile_config(model: keras.Model) -> dict[str, Any] | None:
     """None if a schedule, loss or metric has no config, which a `.weights.h5` file does not need."""
     try:
-        return dict(model.get_compile_config())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The object being serialized includes a `lambda`")
+            return dict(model.get_compile_config())
     except (NotImplementedError, TypeError):
         return None
 

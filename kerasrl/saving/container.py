@@ -31,7 +31,8 @@ _REPLAY_MEMBER = f"assets/{_REPLAY_ASSET}"
 # The attribute by which a `.weights.h5` file says that it holds a replay. A `.keras` file says so in its header.
 _HAS_REPLAY = "kerasrl_has_replay"
 _MISSING = "should hold a replay, and has none. Use another copy, or `load_weights(path, training_state=False)`."
-_ALARM = "_missing_replay_alarm"
+# Keras loads a model's attributes in the order of their names, so the second comes after all others.
+_ALARM, _LAST = "_missing_replay_alarm", "~after_loading"
 
 # True while this module calls Keras, and so sees to the replay itself.
 _calling_keras = contextvars.ContextVar("calling_keras", default=False)
@@ -148,7 +149,12 @@ def expect_asset(model: keras.Model, store: object, header: state.Header) -> Non
     """
     # Keras's `load_weights` reads straight from the archive, and never loads assets.
     if header.get("replay_asset") and not _calling_keras.get() and not private.is_in_archive(store):
-        vars(model)[_ALARM] = _Alarm(lambda: vars(model).pop(_ALARM))
+        vars(model)[_ALARM] = _Hook(model, _ALARM, _report_missing_replay)
+
+
+def after_loading(model: keras.Model, action: Callable[[], None]) -> None:
+    """Called in `load_own_variables`. Runs `action` once Keras has loaded the model's layers too."""
+    vars(model)[_LAST] = _Hook(model, _LAST, action)
 
 
 def load_asset(model: keras.Model, folder: str | None, read_replay: Callable[[h5py.File], None]) -> None:
@@ -158,14 +164,20 @@ def load_asset(model: keras.Model, folder: str | None, read_replay: Callable[[h5
             read_replay(file)
 
 
-class _Alarm(keras.Layer):
-    def __init__(self, detach: Callable[[], object]) -> None:
+class _Hook(keras.Layer):
+    """An attribute of a model that, when Keras comes to load it, removes itself and runs an action."""
+
+    def __init__(self, model: keras.Model, attribute: str, action: Callable[[], None]) -> None:
         super().__init__(name="replay")
-        self.detach = detach
+        self.detach, self.action = lambda: vars(model).pop(attribute), action
 
     def load_own_variables(self, store: object) -> None:
         self.detach()
-        raise DamagedFile(f"This file {_MISSING}")
+        self.action()
+
+
+def _report_missing_replay() -> None:
+    raise DamagedFile(f"This file {_MISSING}")
 
 
 class _InMemory(io.BytesIO):

@@ -13,6 +13,7 @@ from kerasrl.envs.interface import Interface
 from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.networks.given import Readings
 from kerasrl.networks.layers import all_layers
+from kerasrl.networks.replica import Replica
 from kerasrl.saving.errors import DamagedFile
 
 FORMAT_VERSION = 2
@@ -106,6 +107,26 @@ def require_same_weights(model: keras.Model, header: Header) -> None:
             f"{type(model).__name__} has {shapes(model)}. Make the agent with the same networks and "
             "normalisers, or open a .keras file with `keras.saving.load_model`."
         )
+
+
+def require_same_twins(model: keras.Model, readings: Readings, header: Header) -> None:
+    """Keras stores a twin's frozen weights after its others, as they were when it was made."""
+    twins = [layer for layer in all_layers(model) if isinstance(layer, Replica) and layer.is_twin]
+    copied = {id(source) for twin in twins for _, source in twin.link.followed}
+    for role, theirs in header.get("readings", {}).get("trainable", {}).items():
+        if (ours := readings["trainable"].get(role)) is None or len(ours) != len(theirs):
+            continue
+        positions = [i for i, weight in enumerate(getattr(model, role).weights) if id(weight) in copied]
+        if sorted(positions, key=lambda i: not ours[i]) != sorted(positions, key=lambda i: not theirs[i]):
+            raise ValueError(
+                f"The file's agent was built with other layers of `{role}` frozen than this one, so their twins "
+                "differ. Load it into an agent that was made without spaces, or freeze layers after loading."
+            )
+
+
+def restore_parts(parts: Sequence[Stateful], header: Header) -> None:
+    for part in parts:
+        part.set_state(header["state"])
 
 
 class Freezing(NamedTuple):
