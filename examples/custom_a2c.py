@@ -9,13 +9,13 @@ from keras import layers
 import kerasrl
 
 
-def body(observation):
+def body(observation: keras.KerasTensor) -> keras.KerasTensor:
     x = layers.Dense(64, activation="tanh")(observation)
     x = layers.Dropout(0.1)(x)
     return layers.Dense(64, activation="tanh")(x)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200_000)
     parser.add_argument("--plot", metavar="FILE.png", help="draws the actor; needs pydot and Graphviz")
