@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import keras
@@ -17,6 +18,8 @@ DirectCall = Callable[[Sequence[np.ndarray]], list[Tensor]]
 BACKUP_WEIGHTS = "latest.weights.h5"
 BACKUP_EPOCH = "training_metadata.json"
 LEARNING_RATE_SOURCE = "_learning_rate"
+# Whether each variable decays. It is a new object after each change.
+DECAY_TABLE = "_weight_decay_by_var_key"
 
 
 def learning_rate_source(optimizer: keras.Optimizer) -> object:
@@ -142,3 +145,45 @@ def _warn_of_fallback() -> None:
         "This TensorFlow has changed the calls that make short cycles quick. kerasrl uses its slower, public ones."
     )
     warnings.warn(message, stacklevel=1)
+
+
+def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables that an optimizer was built for, in the order of its slots."""
+    return list(optimizer._trainable_variables)
+
+
+def averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Each variable, with the average that `use_ema` keeps of it."""
+    slots = getattr(optimizer, "_model_variables_moving_average", ()) if optimizer.use_ema else ()
+    return [(variable, slot) for variable, slot in zip(trained_by(optimizer), slots) if slot is not None]
+
+
+def schedule_free_copies(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Each variable, with the copy that `ScheduleFreeAdamW` made of it when it was built."""
+    slots = getattr(optimizer, "_momentums", ()) if isinstance(optimizer, keras.optimizers.ScheduleFreeAdamW) else ()
+    return [(variable, slot) for variable, slot in zip(trained_by(optimizer), slots) if slot is not None]
+
+
+def optimizer_map(optimizer: keras.Optimizer) -> Callable[[keras.Variable], keras.Optimizer]:
+    """What a `MultiOptimizer` was made with."""
+    return optimizer._optimizer_map
+
+
+def variable_key(optimizer: keras.Optimizer, variable: keras.Variable) -> Hashable:
+    """What an optimizer knows a variable by."""
+    return optimizer._var_key(variable)
+
+
+def decay_exclusions(optimizer: keras.Optimizer) -> tuple[set[Hashable], re.Pattern[str] | None]:
+    """What `exclude_from_weight_decay` was told: the keys of variables, and a pattern of names."""
+    own = vars(optimizer)
+    return set(own.get("_exclude_from_weight_decay", ())), own.get("_exclude_from_weight_decay_pattern")
+
+
+def set_decay_exclusions(optimizer: keras.Optimizer, keys: set[Hashable], pattern: re.Pattern[str] | None) -> None:
+    """`exclude_from_weight_decay`, also for an optimizer that is built."""
+    own = vars(optimizer)
+    own["_exclude_from_weight_decay"], own["_exclude_from_weight_decay_pattern"] = keys, pattern
+    if DECAY_TABLE in own:
+        excluded = optimizer._is_excluded_from_weight_decay
+        own[DECAY_TABLE] = {variable_key(optimizer, v): not excluded(v) for v in trained_by(optimizer)}
