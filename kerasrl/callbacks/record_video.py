@@ -1,12 +1,15 @@
 """Filming the policy as it learns."""
 
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import keras
 
 from kerasrl import _checks
+from kerasrl._types import Nest
 from kerasrl.envs.make import is_instance
 from kerasrl.fitting.evaluation import own_global_randomness
 
@@ -30,7 +33,7 @@ class RecordVideo(keras.callbacks.Callback):
         max_episode_steps: The most steps in a film.
     """
 
-    def __init__(self, env: Any, folder: Any, every: int = 1, max_episode_steps: int = 1000) -> None:
+    def __init__(self, env: Any, folder: str | os.PathLike[str], every: int = 1, max_episode_steps: int = 1000) -> None:
         super().__init__()
         self._imageio = _checks.require("imageio.v2", "video", "RecordVideo")
         _checks.require("imageio_ffmpeg", "video", "RecordVideo")
@@ -38,7 +41,7 @@ class RecordVideo(keras.callbacks.Callback):
         self.every = _checks.count("every", every)
         self.max_episode_steps = _checks.count("max_episode_steps", max_episode_steps)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: object = None) -> None:
         env = self.env
         if not is_instance(env):
             env = gymnasium.make(env, render_mode="rgb_array") if isinstance(env, str) else env()
@@ -47,27 +50,27 @@ class RecordVideo(keras.callbacks.Callback):
         self._env = env
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
         if (epoch + 1) % self.every:
             return
         rate = getattr(self._env, "metadata", {}).get("render_fps") or 30
         path = self.folder / f"epoch-{epoch + 1:04d}.mp4"
         with self._imageio.get_writer(path, fps=rate, macro_block_size=2) as film, own_global_randomness(0):
             self.model.evaluate(
-                _Filming(self._env, film), 1, max_episode_steps=self.max_episode_steps, seed=0, verbose=0
+                _Filming(self._env, film.append_data), 1, max_episode_steps=self.max_episode_steps, seed=0, verbose=0
             )
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: object = None) -> None:
         if self._env is not self.env:
             self._env.close()
 
 
 class _Filming(gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env, film: Any) -> None:
+    def __init__(self, env: gymnasium.Env, add_frame: Callable[[object], None]) -> None:
         super().__init__(env)
-        self._film = film
+        self._add_frame = add_frame
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Nest) -> tuple[Nest, SupportsFloat, bool, bool, dict[str, object]]:
         result = self.env.step(action)
-        self._film.append_data(self.env.render())
+        self._add_frame(self.env.render())
         return result

@@ -1,6 +1,6 @@
 """Stopping at a target."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import keras
 
@@ -32,11 +32,12 @@ class StopAt(keras.callbacks.Callback):
         self.value = _checks.number()("value", value)
         self.mode = _checks.one_of("auto", "min", "max")("mode", mode)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Mapping[str, float] | None = None) -> None:
         if self.monitor in ("steps", "episodes"):
             self.on_epoch_end(batch, logs)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Mapping[str, float] | None = None) -> None:
+        logs = logs or {}
         if self.monitor not in logs:
             raise ValueError(f'StopAt monitors "{self.monitor}", but the logs are: {", ".join(logs)}.')
         current = logs[self.monitor]

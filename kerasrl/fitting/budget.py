@@ -18,6 +18,8 @@ class Budget:
     steps_per_epoch: int | None
     # Epochs that came before these, from a backup of a run with a smaller budget.
     earlier: int = 0
+    # Whether the caller fixed the steps, so that more epochs are only shorter ones.
+    total_given: bool = False
 
     @classmethod
     def plan(cls, steps: int | None, epochs: int | None, steps_per_epoch: int | None, cycle: int) -> "Budget":
@@ -25,8 +27,8 @@ class Budget:
             epochs = epochs or _EPOCHS
             return cls(epochs * (steps_per_epoch or _STEPS_PER_EPOCH), epochs, None)
         if steps_per_epoch is not None:
-            return cls(steps, math.ceil(steps / steps_per_epoch), steps_per_epoch)
-        return cls(steps, epochs or max(min(_EPOCHS, steps // cycle), 1), None)
+            return cls(steps, math.ceil(steps / steps_per_epoch), steps_per_epoch, total_given=True)
+        return cls(steps, epochs or max(min(_EPOCHS, steps // cycle), 1), None, total_given=True)
 
     def resumed(self, epoch: int, spent: int) -> "Budget":
         """With enough epochs after `epoch` for the steps that are left."""

@@ -5,9 +5,9 @@ import math
 import warnings
 
 import keras
-from keras.callbacks import BackupAndRestore, Callback, TerminateOnNaN
+from keras.callbacks import BackupAndRestore, Callback, History, TerminateOnNaN
 
-from kerasrl.fitting import backup, monitors
+from kerasrl.fitting import backup, monitors, tuners
 from kerasrl.fitting.budget import Budget
 from kerasrl.fitting.evaluation import Validation
 from kerasrl.fitting.hooks import Hooks
@@ -36,6 +36,7 @@ class Epochs:
         self._hooks, self._logs, self._checkpoints = hooks, logs, checkpoints
         self._position = backup.Position(hooks.callbacks)
         self._interrupts = Interrupts()
+        self._worst_scores = tuners.worst_scores(hooks.callbacks)
         self._spent, self._diverged = 0, False
 
     def check_monitors(self, complete: bool) -> None:
@@ -51,9 +52,14 @@ class Epochs:
     def run(self, budget: Budget, initial_epoch: int, verbose: int | str) -> None:
         position, learner = self._position, self._parts.learner
         position.epoch, position.spent = initial_epoch, budget.spent_after(initial_epoch)
+        tuners.check_hyperband(self._hooks.callbacks, budget)
         with contextlib.ExitStack() as stack:
+            stack.callback(self._hooks.undo_swaps)
             stack.callback(setattr, self._checkpoints, "position", None)
             self._begin()
+            if learner.optimizers is not None:
+                # A run that begins averages its own weights, and not those from before an edit.
+                learner.optimizers.follow_weights(restart=not (position.epoch or position.spent))
             self._spent, resumed = position.spent, budget.resumed(position.epoch, position.spent)
             stack.enter_context(self._interrupts)
             progress = stack.enter_context(contextlib.closing(Progress(verbose, budget.steps, self._spent)))
@@ -122,14 +128,22 @@ class Epochs:
 
     def _end_epoch(self, epoch: int, epochs: int, progress: Progress) -> dict[str, float]:
         logs, validation = self._logs, self._validation
-        if validation and validation.is_due(epoch) and not self._diverged:
+        # A tuner's trial that ended before its first validation would have no score.
+        last = epoch + 1 == epochs or self._model.stop_training
+        owed = last and any(key.startswith("val_") for key in self._worst_scores.keys() & logs.unmeasured())
+        if validation and (validation.is_due(epoch) or owed) and not self._diverged:
             logs.add_validation(validation.run(self._parts, self._hooks))
         values = logs.read()
-        stale = logs.values.keys() - logs.fresh
+        stale, unmeasured = logs.values.keys() - logs.fresh, logs.unmeasured()
         self._position.epoch, self._position.spent = epoch + 1, self._spent
         progress.report_epoch(epoch, epochs, values)
         for callback in self._unharmed(self._hooks.callbacks):
-            monitors.end_epoch(callback, epoch, values, stale)
+            if isinstance(callback, BackupAndRestore):
+                self._hooks.undo_swaps()
+            worst = {key: score for key, score in self._worst_scores.items() if key in unmeasured}
+            shown = values | worst if worst and isinstance(callback, History) else values
+            monitors.end_epoch(callback, epoch, shown, stale, unmeasured)
+        self._hooks.undo_swaps()
         return values
 
     def _stop_diverged(self) -> None:

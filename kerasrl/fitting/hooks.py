@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 import keras
-from keras.callbacks import Callback
+from keras.callbacks import Callback, SwapEMAWeights
+
+from kerasrl.fitting.averages import SwapAverages
 
 
 class Hooks:
@@ -13,12 +15,19 @@ class Hooks:
         for callback in as_list(callbacks):
             if not isinstance(callback, Callback):
                 raise TypeError(f"Expected `callbacks` to list Keras callbacks. Received: {callback!r}.")
-        listed = keras.callbacks.CallbackList(as_list(callbacks), add_history=history, model=model, **params)
+        run = [SwapAverages(c.swap_on_epoch) if type(c) is SwapEMAWeights else c for c in as_list(callbacks)]
+        listed = keras.callbacks.CallbackList(run, add_history=history, model=model, **params)
         self.callbacks: list[Callback] = listed.callbacks
 
     def each(self, hook: str, *arguments: object) -> None:
         for callback in self.callbacks:
             getattr(callback, hook)(*arguments)
+
+    def undo_swaps(self) -> None:
+        """Puts the trained weights back, if their averages stand in for them."""
+        for callback in self.callbacks:
+            if isinstance(callback, SwapAverages):
+                callback.swap(False)
 
     def extra(self, hook: str) -> list[Callable[..., None]]:
         return [getattr(callback, hook) for callback in self.callbacks if hasattr(callback, hook)]

@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -117,6 +117,23 @@ class EpochLogs:
         self.fresh = set(measured)
         self.values.update(measured)
         return dict(self.values)
+
+    def unmeasured(self) -> set[str]:
+        """The keys that have no value yet, as of the last `read`. A loss that became NaN has one."""
+        return {key for key, value in self.values.items() if math.isnan(value)} - (self.fresh & {"loss"})
+
+
+class Measured(dict[str, float]):
+    """Logs without the figures that have yet to be measured, as in Keras. Indexing one of those gives NaN."""
+
+    def __init__(self, logs: Mapping[str, float], unmeasured: Collection[str]) -> None:
+        super().__init__({key: value for key, value in logs.items() if key not in unmeasured})
+        self._unmeasured = unmeasured
+
+    def __missing__(self, key: str) -> float:
+        if key in self._unmeasured:
+            return math.nan
+        raise KeyError(key)
 
 
 def _info_value(key: str, value: object) -> float:

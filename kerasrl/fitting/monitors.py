@@ -1,29 +1,47 @@
 """Makes the stock callbacks that watch a log work with an agent's logs."""
 
 import math
-from collections.abc import Collection, Sequence
-from typing import Any
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 
+import keras
 import numpy as np
-from keras.callbacks import Callback, EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
+from keras.callbacks import (
+    Callback,
+    CSVLogger,
+    EarlyStopping,
+    History,
+    ModelCheckpoint,
+    OrbaxCheckpoint,
+    ReduceLROnPlateau,
+)
 
 from kerasrl.backend import private
+from kerasrl.callbacks import RecordVideo, StopAt
+from kerasrl.fitting.averages import SwapAverages
+from kerasrl.fitting.logs import Measured
 
 _MAXIMIZED = ("episode_return", "reward_per_step")
+_REMEMBERED = ("best", "wait", "best_epoch", "cooldown_counter")
+_CHECKPOINTS = (ModelCheckpoint, OrbaxCheckpoint)
+# These fix their columns, fill in a file's name or watch a log, so they get every key, with NaN for no value.
+_NEED_ALL_KEYS = (History, CSVLogger, EarlyStopping, ReduceLROnPlateau, StopAt, *_CHECKPOINTS)
+# The hooks that are known to add no log, other than a learning rate.
+_ADD_NO_LOGS = {
+    getattr(cls, "on_epoch_end", Callback.on_epoch_end)
+    for cls in (*vars(keras.callbacks).values(), RecordVideo, StopAt, SwapAverages)
+}
 
 
 def monitor_of(callback: Callback) -> str | None:
     """The log whose value decides what the callback does."""
     monitor = getattr(callback, "monitor", None)
-    idle = isinstance(callback, ModelCheckpoint) and not callback.save_best_only
-    return monitor if isinstance(monitor, str) and not idle else None
+    return monitor if isinstance(monitor, str) and getattr(callback, "save_best_only", True) else None
 
 
 def check_monitors(callbacks: Sequence[Callback], keys: Collection[str], complete: bool) -> None:
     """Refuses monitors that no log will have. Until `keys` is `complete`, only `val_` ones can be judged."""
-    # Learning-rate callbacks add their own logs, and so may any callback of the user's.
-    extensible = any(not type(callback).__module__.startswith(("keras", "tqdm")) for callback in callbacks)
-    extensible |= any(type(callback).__name__ == "LambdaCallback" for callback in callbacks)
+    extensible = any(getattr(callback.on_epoch_end, "__func__", None) not in _ADD_NO_LOGS for callback in callbacks)
     for callback in callbacks:
         monitor = monitor_of(callback)
         if monitor is None or monitor in keys or monitor.startswith("learning_rate"):
@@ -31,13 +49,17 @@ def check_monitors(callbacks: Sequence[Callback], keys: Collection[str], complet
         ours = monitor.removeprefix("val_") in keys
         if ours or ((complete or monitor.startswith("val_")) and not extensible):
             hint = " Pass `validation_env` for the `val_` keys." if f"val_{_MAXIMIZED[0]}" not in keys else ""
-            raise ValueError(
+            message = (
                 f'{type(callback).__name__} monitors "{monitor}", which this run will not log. '
                 f"Pass `monitor=` with one of: {', '.join(keys)}.{hint}"
             )
+            if _is_stock(callback) or isinstance(callback, StopAt):
+                raise ValueError(message)
+            # Another's callback may have a monitor that it never reads.
+            warnings.warn(message, stacklevel=2)
 
 
-def choose_modes(callbacks: Sequence[Callback], metrics: Sequence[Any]) -> None:
+def choose_modes(callbacks: Sequence[Callback], metrics: Sequence[keras.Metric]) -> None:
     directions = {metric.name: private.metric_direction(metric) for metric in metrics}
     for callback in callbacks:
         if getattr(callback, "mode", None) != "auto" or not isinstance(getattr(callback, "monitor", None), str):
@@ -57,15 +79,35 @@ def choose_modes(callbacks: Sequence[Callback], metrics: Sequence[Any]) -> None:
 def prime(callbacks: Sequence[Callback]) -> None:
     """Lets `ModelCheckpoint` judge from the first batch on, and never take NaN for its best."""
     for callback in callbacks:
-        if isinstance(callback, ModelCheckpoint) and callback.save_best_only:
+        if isinstance(callback, _CHECKPOINTS) and callback.save_best_only:
             maximizes = callback.mode == "max"
             callback.monitor_op = np.greater if maximizes else np.less
             if callback.best is None:
                 callback.best = -math.inf if maximizes else math.inf
 
 
-def end_epoch(callback: Callback, epoch: int, logs: dict[str, Any], stale: Collection[str]) -> None:
-    """`on_epoch_end`, where a figure that this epoch did not measure neither wins nor uses up patience."""
+def end_epoch(
+    callback: Callback, epoch: int, logs: dict[str, float], stale: Collection[str], unmeasured: Collection[str]
+) -> None:
+    """`on_epoch_end`. What the callback does to its logs reaches `logs`, and so the callbacks after it.
+
+    Args:
+        stale: The keys that this epoch did not measure.
+        unmeasured: Those that no epoch has. Pruners take a NaN for a failure, so these are left out.
+    """
+    if isinstance(callback, _NEED_ALL_KEYS):
+        _end_epoch_with_all_keys(callback, epoch, logs, stale)
+        return
+    hidden = {key for key in unmeasured if key in logs and logs[key] != logs[key]}
+    shown = Measured(logs, hidden)
+    callback.on_epoch_end(epoch, shown)
+    for key in logs.keys() - shown.keys() - hidden:
+        del logs[key]
+    logs.update(shown)
+
+
+def _end_epoch_with_all_keys(callback: Callback, epoch: int, logs: dict[str, float], stale: Collection[str]) -> None:
+    """A figure that this epoch did not measure neither wins nor uses up patience."""
     monitor = monitor_of(callback)
     if monitor is None or not _is_stock(callback):
         callback.on_epoch_end(epoch, logs)
@@ -81,7 +123,7 @@ def end_epoch(callback: Callback, epoch: int, logs: dict[str, Any], stale: Colle
         callback.best, callback.wait, callback.cooldown_counter = kept
 
 
-def remember(callbacks: Sequence[Callback]) -> dict[str, dict[str, Any]]:
+def remember(callbacks: Sequence[Callback]) -> dict[str, dict[str, float]]:
     """What each callback would forget in a restart, as JSON."""
     return {
         key: {name: float(value) for name in _REMEMBERED if (value := getattr(callback, name, None)) is not None}
@@ -89,7 +131,7 @@ def remember(callbacks: Sequence[Callback]) -> dict[str, dict[str, Any]]:
     }
 
 
-def recall(callbacks: Sequence[Callback], remembered: dict[str, dict[str, Any]]) -> None:
+def recall(callbacks: Sequence[Callback], remembered: Mapping[str, Mapping[str, float]]) -> None:
     for key, callback in by_key(callbacks).items():
         for name, value in remembered.get(key, {}).items():
             setattr(callback, name, value if name == "best" else int(value))
@@ -107,8 +149,5 @@ def by_key(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     return found
 
 
-_REMEMBERED = ("best", "wait", "best_epoch", "cooldown_counter")
-
-
 def _is_stock(callback: Callback) -> bool:
-    return isinstance(callback, EarlyStopping | ModelCheckpoint | ReduceLROnPlateau)
+    return isinstance(callback, (EarlyStopping, ReduceLROnPlateau, *_CHECKPOINTS))

@@ -1,0 +1,31 @@
+"""What KerasTuner needs of a trial. It is known by its callbacks' attributes, so it is never imported."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+from keras.callbacks import Callback
+
+from kerasrl.fitting.budget import Budget
+
+
+def worst_scores(callbacks: Sequence[Callback]) -> dict[str, float]:
+    """For each log that a tuner ranks by, a value that any other beats. It would keep a NaN as the best."""
+    directions: dict[str, str] = {}
+    for callback in callbacks:
+        objective = getattr(callback, "objective", None)
+        if objective is not None and hasattr(objective, "better_than"):
+            directions |= getattr(objective, "name_to_direction", {objective.name: objective.direction})
+    return {name: -math.inf if direction == "max" else math.inf for name, direction in directions.items()}
+
+
+def check_hyperband(callbacks: Sequence[Callback], budget: Budget) -> None:
+    """Hyperband shortens a trial through `epochs`, which `steps` defeats."""
+    for callback in callbacks if budget.total_given else ():
+        hyperparameters = getattr(getattr(callback, "trial", None), "hyperparameters", None)
+        if "tuner/epochs" in getattr(hyperparameters, "values", ()):
+            warnings.warn(
+                f"Hyperband sets each trial's length through `epochs`, but `steps={budget.steps}` gives even its "
+                "shortest trials that many steps. Pass `steps_per_epoch` to `search` in place of `steps`.",
+                stacklevel=2,
+            )
