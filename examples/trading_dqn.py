@@ -8,6 +8,7 @@ work. Real prices rarely hold so easy a pattern.
 """
 
 import argparse
+import calendar
 import csv
 import sys
 
@@ -22,6 +23,7 @@ WINDOW = 16
 FEE = 0.05  # Per cent, for each trade.
 HOLD, BUY, CLOSE = range(3)
 COLUMNS = ["open", "high", "low", "close"]
+MONTHS = list(enumerate(map(str.lower, calendar.month_name)))
 
 
 class Trading(gymnasium.Env):
@@ -89,7 +91,30 @@ def generate_bars(count=6000):
     return np.column_stack([start, np.maximum(start, close) * reach[0], np.minimum(start, close) / reach[1], close])
 
 
-def read_bars(path, decimal=".", date_format="ISO8601"):
+def date_readings(text):
+    """A column of dates, as read in each order of year, month and day. One that does not fit an order is NaT."""
+    import pandas as pd
+
+    iso = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
+    if iso.notna().all():
+        return [iso]
+    plain = text.fillna("").str.replace(
+        r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+|(?<=\d)(st|nd|rd|th)\b", "", regex=True
+    )
+    parts = plain.str.extract(r"^(\w+)[-/., ]+(\w+)[-/., ]+(\d+)(?:[T, ]+(\d+:\d.*))?$").fillna("")
+    readings = [iso]
+    for order in ([0, 1, 2], [2, 1, 0], [2, 0, 1]):
+        year, month, day = (parts[index] for index in order)
+        # A month's name may be cut short, as in "Sept".
+        month = month.map(lambda m: next((str(n) for n, name in MONTHS if m[2:] and name.startswith(m.lower())), m))
+        form = "%y %m %d" if year.str.len().max() == 2 else "%Y %m %d"
+        days = pd.to_datetime(year + " " + month + " " + day, format=form, errors="coerce")
+        stamps = days.dt.strftime("%Y-%m-%d ") + parts[3]
+        readings.append(pd.to_datetime(stamps, format="mixed", errors="coerce", utc=True))
+    return readings
+
+
+def read_bars(path, decimal=".", date_format=None):
     """Bars from a CSV, oldest first. Whatever could be read in two ways is refused, with its line."""
     import pandas as pd
 
@@ -107,8 +132,15 @@ def read_bars(path, decimal=".", date_format="ISO8601"):
                 raise ValueError(f"Line {row + 2} has no {name}. Fill it in, or delete the line.")
             raise ValueError(f"Line {row + 2} has the {name} {cell!r}. {fix}")
 
-    dates = pd.to_datetime(table[date], format=date_format, errors="coerce", utc=True)
-    refuse(dates.isna(), date, 'Write dates as 2024-01-31, or pass their form, as in --date-format "%d/%m/%Y".')
+    if date_format:
+        readings = [pd.to_datetime(table[date], format=date_format, errors="coerce", utc=True)]
+    else:
+        readings = date_readings(table[date])
+    dates = max(readings, key=pd.Series.count)
+    fix = 'Write dates as 2024-01-31, or pass their form, as in --date-format "%d/%m/%Y".'
+    refuse(dates.isna(), date, fix)
+    for other in readings:
+        refuse((other != dates) & other.notna().all(), date, f"It can be read in two ways. {fix}")
     refuse(dates.duplicated(), date, "An earlier line has it too. Keep one bar for each, of one asset.")
     bars = []
     for name in (name if name in table else "close" for name in COLUMNS):
@@ -124,7 +156,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--prices", metavar="FILE.csv")
     parser.add_argument("--decimal", default=".", choices=".,")
-    parser.add_argument("--date-format", default="ISO8601")
+    parser.add_argument("--date-format", help="for dates that can be read in two ways, such as 01/02/2024")
     parser.add_argument("--steps", type=int, default=60_000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
