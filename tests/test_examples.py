@@ -1,4 +1,4 @@
-"""A short run of every example, and the trading example's reader of prices."""
+"""A short run of every example, with a score where that is quick, and the trading example's reader of prices."""
 
 import csv
 import re
@@ -15,14 +15,25 @@ EXAMPLES = ROOT / "examples"
 FOOTBALL = "--num-actors 1 --num-envs 2 --frames-per-checkpoint 256 --total-environment-frames"
 # For each example: its arguments, a pattern of what it prints, and a pattern of a file that it leaves.
 RUNS = {
-    "ad_spend_ddpg": ("--steps 400", r"closes -?\d+\.\d% of the gap", None),
+    "ad_spend_ddpg": ("--steps 5000", r"closes (-?\d+\.\d)% of the gap", None),
     "atari_dqn": ("--steps 128 --capacity 1000 --episodes 1", r"episode_return\W+-\d\d", "runs/atari/Pong/*.h5"),
     "car_racing_ppo": ("--steps 1024 --episodes 1", r"CarRacing-v3: -?\d+", "runs/car_racing/video/*.mp4"),
-    "cartpole": ("--steps 4096", r"scores \d+ of 500", "policy/saved_model.pb"),
-    "custom_a2c": ("--steps 400", r"A2C scores \d+\. Random actions score \d\d\.", None),
+    "cartpole": ("--steps 30000", r"scores (\d+) of 500", "policy/saved_model.pb"),
+    "constrained_ppo": ("", r"PPO .* cost of (\S+)\. .*\nConstrainedPPO scores (\S+) at a cost of (\S+)\. ", None),
+    "curiosity_ppo": ("", r"PPO opens the lock in (\d+)%.*\nCuriousPPO opens the lock in (\d+)%", None),
+    "custom_a2c": ("--steps 40000", r"A2C scores (\d+)\. Random actions score (\d+)\.", None),
     "football_impala": (f"{FOOTBALL} 256 --episodes 1", r"After 256 frames.* of 1 ", "runs/football/*/agent.keras"),
-    "trading_dqn": ("--steps 1280", r"DQN [+-]\d+\.\d%, buy-and-hold [+-]\d", None),
+    "trading_dqn": ("--steps 20000", r"DQN ([+-]\d+\.\d)%, buy-and-hold ([+-]\d+\.\d)%", None),
     "tune": ("--trials 2 --steps 2048", r"best settings are .*units.* score \d+", "runs/tuning/oracle.json"),
+}
+# What the numbers in a pattern's groups must satisfy. An example with no groups only has to run.
+SCORES = {
+    "ad_spend_ddpg": lambda gap_closed: gap_closed >= 70,
+    "cartpole": lambda score: score >= 300,
+    "constrained_ppo": lambda plain_cost, score, cost: cost <= 3 < plain_cost and score >= 9,
+    "curiosity_ppo": lambda plain, curious: plain <= 10 and curious >= 90,
+    "custom_a2c": lambda score, random: score >= 5 * random,
+    "trading_dqn": lambda learned, held: learned >= 2 * held > 0,
 }
 
 
@@ -42,7 +53,10 @@ def run(tmp_path, monkeypatch, capfd):
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
 def test_a_short_run(name, run, tmp_path):
     arguments, printed, written = RUNS[name]
-    assert re.search(printed, run(name, arguments))
+    found = re.search(printed, run(name, arguments))
+    assert found
+    if found.groups() or name in SCORES:
+        assert SCORES[name](*map(float, found.groups())), found[0]
     assert written is None or any(tmp_path.glob(written))
     if name == "football_impala":
         run(name, f"{FOOTBALL} 512 --episodes 0")
