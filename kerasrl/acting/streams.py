@@ -43,7 +43,7 @@ class Streams:
         rows.frame, rows.next_frame = rows.frame.copy(), rows.next_frame.copy()
         rows.extras = {name: array.copy() for name, array in rows.extras.items()}
         if stream not in self._numbers:
-            self._numbers[stream] = self._former_numbers.pop(hash(stream), None) or next(self._new_numbers)
+            self._numbers[stream] = self._former_numbers.pop(hash(stream), 0) or next(self._new_numbers)
         rows.stream[0] = number = self._numbers[stream]
         if self._queries is not None and not self._policy.spec.interface.actions.discrete:
             rows.action = self._queries.unclipped(rows.frame, rows.action)
