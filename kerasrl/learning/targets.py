@@ -89,10 +89,7 @@ class Targets:
 
     def _measure(self) -> list[bytes]:
         # Weighted sums, which notice a shuffle too. As bytes, so that NaN equals itself.
-        return [
-            np.einsum("i,i", array.astype("f", copy=False).ravel(), _factors(array.size)).tobytes()
-            for array in self._read()
-        ]
+        return [np.dot(array.astype("f", copy=False).ravel(), _factors(array.size)).tobytes() for array in self._read()]
 
 
 @functools.lru_cache(maxsize=64)
