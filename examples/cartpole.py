@@ -32,5 +32,5 @@ for seed in range(episodes):
     while not (terminated or truncated):
         action = policy(observation=tf.constant(observation[None]))["action"].numpy()[0]
         observation, reward, terminated, truncated, _ = env.step(action)
-        total += reward
+        total += float(reward)
 print(f"The SavedModel in {args.output}/ scores {total / episodes:.0f} of 500, over {episodes} episodes.")

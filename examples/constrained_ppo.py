@@ -50,7 +50,7 @@ class ConstrainedPPO(kerasrl.PPO):
         super().build_networks()
         self.price = self.add_weight(shape=(), initializer="ones", constraint=keras.constraints.NonNeg(), name="price")
 
-    def default_optimizers(self) -> dict[str, tuple[keras.Optimizer, list[keras.Variable]]]:
+    def default_optimizers(self) -> dict[str, Any]:
         return {**super().default_optimizers(), "price_optimizer": (keras.optimizers.SGD(0.1), [self.price])}
 
     def prepare_rollout(self, data: Tensors) -> Tensors:

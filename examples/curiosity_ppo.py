@@ -52,7 +52,7 @@ class CuriousPPO(kerasrl.PPO):
         self.random_network = self.make_network(32, share_encoder=False, name="random_network")
         self.predictor = self.make_network(32, share_encoder=False, name="predictor")
 
-    def default_optimizers(self) -> dict[str, tuple[keras.Optimizer, list[keras.Variable]]]:
+    def default_optimizers(self) -> dict[str, Any]:
         predictor = keras.optimizers.Adam(3e-4), self.predictor.trainable_variables
         return {**super().default_optimizers(), "predictor_optimizer": predictor}
 
