@@ -5,12 +5,12 @@ import numbers
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 import numpy as np
 
 from kerasrl import _checks
+from kerasrl._types import Nest
 from kerasrl.compat.core import Processor
 from kerasrl.envs.interface import as_rewards
 from kerasrl.envs.make import is_instance
@@ -28,7 +28,9 @@ _KERAS_HOOKS = {
 class Listeners:
     """Calls keras-rl's hooks, or the Keras hooks that stand for them."""
 
-    def __init__(self, callbacks: list[Any], agent: Any, env: Any, params: dict[str, int]) -> None:
+    def __init__(
+        self, callbacks: list[keras.callbacks.Callback], agent: object, env: object, params: dict[str, int]
+    ) -> None:
         self._callbacks = callbacks
         for callback in callbacks:
             if not isinstance(callback, keras.callbacks.Callback):
@@ -37,7 +39,7 @@ class Listeners:
             callback.set_params(params)
             callback.env = env
 
-    def tell(self, hook: str, *arguments: Any) -> None:
+    def tell(self, hook: str, *arguments: object) -> None:
         for callback in self._callbacks:
             if method := getattr(callback, hook, None) or getattr(callback, _KERAS_HOOKS.get(hook, hook), None):
                 method(*arguments)
@@ -47,11 +49,11 @@ class Listeners:
 class Outcome:
     """What followed an action. An episode that is `done` and not `terminated` was truncated."""
 
-    observation: Any
+    observation: Nest
     reward: float
     done: bool
     terminated: bool
-    info: dict[str, Any]
+    info: dict[str, Nest]
 
 
 class Stage:
@@ -63,13 +65,13 @@ class Stage:
 
     def __init__(
         self,
-        env: Any,
+        env: object,
         processor: Processor,
         listeners: Listeners,
         *,
         action_repetition: int,
         nb_max_start_steps: int,
-        start_step_policy: Callable[[Any], Any] | None,
+        start_step_policy: Callable[[Nest], Nest] | None,
         nb_max_episode_steps: int | None,
     ) -> None:
         if not is_instance(env) or vector_size(env):
@@ -83,7 +85,7 @@ class Stage:
         self._start_policy = start_step_policy or (lambda _: env.action_space.sample())
         self._cap = _checks.optional(_checks.count)("nb_max_episode_steps", nb_max_episode_steps or None)
 
-    def start(self) -> Any:
+    def start(self) -> Nest:
         """Begins an episode, and returns the first observation that the agent acts on."""
         self.length, self.total = 0, 0.0
         observation = self._reset()
@@ -95,10 +97,10 @@ class Stage:
             observation = outcome.observation
         return observation
 
-    def step(self, action: Any) -> Outcome:
+    def step(self, action: Nest) -> Outcome:
         """Repeats a processed action, and sums its rewards and the numbers in its infos."""
         reward = 0.0
-        info: dict[str, Any] = {}
+        info: dict[str, Nest] = {}
         for _ in range(self._repetition):
             last = self._act(action)
             reward += last.reward
@@ -109,12 +111,12 @@ class Stage:
         self.total += reward
         return Outcome(last.observation, reward, last.done or self.length == self._cap, last.terminated, info)
 
-    def _reset(self) -> Any:
+    def _reset(self) -> Nest:
         result = self._env.reset()
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         return self._processor.process_observation(copy.deepcopy(result[0] if has_info else result))
 
-    def _act(self, action: Any) -> Outcome:
+    def _act(self, action: Nest) -> Outcome:
         self.listeners.tell("on_action_begin", action, {})
         match self._env.step(action):
             case (observation, reward, terminated, truncated, info):
@@ -134,7 +136,7 @@ class Stage:
         )
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf"
     return isinstance(value, numbers.Real)

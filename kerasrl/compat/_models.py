@@ -8,9 +8,10 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl import _checks
+from kerasrl._types import Nest
 
 
-def check_model(name: str, model: Any, width: int) -> keras.Model:
+def check_model(name: str, model: keras.Model, width: int) -> keras.Model:
     _checks.refuse_legacy_keras(name, model)
     _checks.instance_of(keras.Model, "keras.Sequential([...])")(name, model)
     if not getattr(model, "inputs", None):
@@ -32,14 +33,14 @@ class StateInputs:
     that to the processor.
     """
 
-    def __init__(self, name: str, inputs: Sequence[Any], window_length: int) -> None:
+    def __init__(self, name: str, inputs: Sequence[keras.KerasTensor], window_length: int) -> None:
         self._name, self._keys = name, [tensor.name for tensor in inputs]
         self.shapes = [_fill_window(tuple(tensor.shape[1:]), window_length) for tensor in inputs]
         if any(None in shape for shape in self.shapes):
             raise ValueError(f"Expected the inputs of `{name}` to have fixed shapes. Received: {self.shapes}.")
         self.space = spaces.Tuple(spaces.Box(-np.inf, np.inf, shape) for shape in self.shapes)
 
-    def adapt(self, model: keras.Model, action_input: Any = None) -> keras.Model:
+    def adapt(self, model: keras.Model, action_input: keras.KerasTensor | None = None) -> keras.Model:
         """The model behind inputs whose names tell a learner which is which, whatever the script called them."""
         inputs = [keras.Input(shape, name=f"observation_{index}") for index, shape in enumerate(self.shapes)]
         if action_input is not None:
@@ -49,7 +50,7 @@ class StateInputs:
         arranged = cast[0] if isinstance(model, keras.Sequential) else keras.tree.pack_sequence_as(model.input, cast)
         return keras.Model(inputs, model(arranged))
 
-    def convert(self, batch: Any) -> tuple[np.ndarray, ...]:
+    def convert(self, batch: Nest) -> tuple[np.ndarray, ...]:
         """An array for each input, from what `process_state_batch` returned."""
         if isinstance(batch, Mapping):
             if set(batch) != set(self._keys):

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from kerasrl import _checks
+from kerasrl._types import Logs, Nest
 from kerasrl.compat._lacking import lacking
 from kerasrl.compat._means import Means
 from kerasrl.saving import files
@@ -23,25 +24,25 @@ class Callback(keras.callbacks.Callback):
 
     env: Any
 
-    def on_episode_begin(self, episode: int, logs: Any = None) -> None:
+    def on_episode_begin(self, episode: int, logs: Logs | None = None) -> None:
         pass
 
-    def on_episode_end(self, episode: int, logs: Any = None) -> None:
+    def on_episode_end(self, episode: int, logs: Logs | None = None) -> None:
         """`logs` has `episode_reward` and `nb_steps`: in `test` the episode's, and in `fit` all so far.
 
         In `fit`, the episode's are `nb_episode_steps`.
         """
 
-    def on_step_begin(self, step: int, logs: Any = None) -> None:
+    def on_step_begin(self, step: int, logs: Logs | None = None) -> None:
         """`step` counts from 0 in each episode."""
 
-    def on_step_end(self, step: int, logs: Any = None) -> None:
+    def on_step_end(self, step: int, logs: Logs | None = None) -> None:
         """`logs` has `action`, `observation`, `reward`, `episode`, `info` and, in `fit`, `metrics`."""
 
-    def on_action_begin(self, action: Any, logs: Any = None) -> None:
+    def on_action_begin(self, action: Nest, logs: Logs | None = None) -> None:
         """Called for each `env.step`, so also for repeated actions and start steps."""
 
-    def on_action_end(self, action: Any, logs: Any = None) -> None:
+    def on_action_end(self, action: Nest, logs: Logs | None = None) -> None:
         pass
 
 
@@ -56,25 +57,30 @@ class FileLogger(Callback):
         interval: Episodes between writes. It is always written at the end.
     """
 
-    def __init__(self, filepath: Any, interval: int | None = None) -> None:
+    def __init__(self, filepath: str | os.PathLike[str], interval: int | None = None) -> None:
         super().__init__()
         self.filepath, self.interval = os.fspath(filepath), _checks.optional(_checks.count)("interval", interval)
         self.data: dict[str, list[float]] = {}
 
-    def on_episode_begin(self, episode: int, logs: Any = None) -> None:
+    def on_episode_begin(self, episode: int, logs: Logs | None = None) -> None:
         self._started, self._means = time.perf_counter(), Means()
 
-    def on_step_end(self, step: int, logs: Any = None) -> None:
-        self._means.add(zip(self.model.metrics_names, logs.get("metrics", ())))
+    def on_step_end(self, step: int, logs: Logs | None = None) -> None:
+        self._means.add(zip(self.model.metrics_names, (logs or {}).get("metrics", ())))
 
-    def on_episode_end(self, episode: int, logs: Any = None) -> None:
-        row = {**self._means.read(), **logs, "episode": episode, "duration": time.perf_counter() - self._started}
+    def on_episode_end(self, episode: int, logs: Logs | None = None) -> None:
+        row = {
+            **self._means.read(),
+            **(logs or {}),
+            "episode": episode,
+            "duration": time.perf_counter() - self._started,
+        }
         for key, value in row.items():
             self.data.setdefault(key, []).append(value)
         if self.interval and episode % self.interval == 0:
             self.save_data()
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         self.save_data()
 
     def save_data(self) -> None:
@@ -91,15 +97,15 @@ class ModelIntervalCheckpoint(Callback):
         verbose: 1 prints each path.
     """
 
-    def __init__(self, filepath: Any, interval: int, verbose: int = 0) -> None:
+    def __init__(self, filepath: str | os.PathLike[str], interval: int, verbose: int = 0) -> None:
         super().__init__()
         self.filepath, self.interval = os.fspath(filepath), _checks.count("interval", interval)
         self.verbose, self.total_steps = verbose, 0
 
-    def on_step_end(self, step: int, logs: Any = None) -> None:
+    def on_step_end(self, step: int, logs: Logs | None = None) -> None:
         self.total_steps += 1
         if self.total_steps % self.interval == 0:
-            path = self.filepath.format(step=self.total_steps, **logs)
+            path = self.filepath.format(step=self.total_steps, **(logs or {}))
             self.model.save_weights(path, overwrite=True)
             if self.verbose:
                 print(f"Saved the weights of step {self.total_steps} to {path}")

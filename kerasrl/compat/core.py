@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from kerasrl._types import Nest
 from kerasrl.compat._lacking import lacking
 
 __all__ = ["Env", "Processor", "Space"]
@@ -12,26 +13,26 @@ __all__ = ["Env", "Processor", "Space"]
 class Processor:
     """Translates between an environment and an agent. Each method changes nothing until it is overridden."""
 
-    def process_step(self, observation: Any, reward: Any, done: bool, info: Any) -> tuple[Any, Any, bool, Any]:
+    def process_step(self, observation: Nest, reward: float, done: bool, info: Nest) -> tuple[Nest, float, bool, Nest]:
         """Gets each step in the old API's form, whichever API the environment has."""
         return self.process_observation(observation), self.process_reward(reward), done, self.process_info(info)
 
-    def process_observation(self, observation: Any) -> Any:
+    def process_observation(self, observation: Nest) -> Nest:
         """What the agent sees and stores."""
         return observation
 
-    def process_reward(self, reward: Any) -> Any:
+    def process_reward(self, reward: float) -> float:
         """What the agent learns from, and what its logs sum."""
         return reward
 
-    def process_info(self, info: Any) -> Any:
+    def process_info(self, info: Nest) -> Nest:
         return info
 
-    def process_action(self, action: Any) -> Any:
+    def process_action(self, action: Nest) -> Nest:
         """What the environment gets. The agent stores its own action."""
         return action
 
-    def process_state_batch(self, batch: np.ndarray) -> Any:
+    def process_state_batch(self, batch: np.ndarray) -> Nest:
         """From `[batch, window_length, ...]` to the model's input, or to a list or dict of its inputs.
 
         It runs each time a state is used, so the memory can hold a smaller form, such as uint8 pixels.
@@ -55,13 +56,13 @@ class Env:
     observation_space: Any = None
     reward_range = (-np.inf, np.inf)
 
-    def reset(self) -> Any:
+    def reset(self) -> Nest:
         raise NotImplementedError(f"{type(self).__name__} must override `reset`.")
 
-    def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any]]:
+    def step(self, action: Nest) -> tuple[Nest, float, bool, dict[str, Nest]]:
         raise NotImplementedError(f"{type(self).__name__} must override `step`.")
 
-    def render(self, mode: str = "human") -> Any:
+    def render(self, mode: str = "human") -> object:
         raise NotImplementedError(f"{type(self).__name__} has no `render`. Add one, or pass `visualize=False`.")
 
     def close(self) -> None:
@@ -71,10 +72,10 @@ class Env:
 class Space:
     """An optional base for an environment's spaces. Only `nb_max_start_steps` uses one, to `sample`."""
 
-    def sample(self, seed: int | None = None) -> Any:
+    def sample(self, seed: int | None = None) -> Nest:
         raise NotImplementedError(f"{type(self).__name__} must override `sample`.")
 
-    def contains(self, x: Any) -> bool:
+    def contains(self, x: object) -> bool:
         raise NotImplementedError(f"{type(self).__name__} must override `contains`.")
 
 

@@ -1,13 +1,13 @@
 """keras-rl's `rl.memory`: a window of observations in front of a replay's store."""
 
 from collections import deque
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from gymnasium import spaces
 
 from kerasrl import _checks
-from kerasrl._types import Batch
+from kerasrl._types import Batch, Nest
 from kerasrl.compat._lacking import lacking
 from kerasrl.envs.extras import Extras
 from kerasrl.envs.interface import Interface
@@ -38,28 +38,35 @@ class SequentialMemory:
     def nb_entries(self) -> int:
         return 0 if self._steps is None else len(self._steps)
 
-    def get_recent_state(self, current_observation: Any) -> np.ndarray:
+    def get_recent_state(self, current_observation: Nest) -> np.ndarray:
         """The state that ends in this observation. The memory stays as it is."""
         seen = [*self._earlier, _as_array(current_observation)]
         return np.array([np.zeros_like(seen[-1])] * (self.window_length - len(seen)) + seen)
 
-    def append(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def append(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("kerasrl.compat has no `SequentialMemory.append`. Only `fit` fills the memory.")
 
-    def sample(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def sample(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("kerasrl.compat has no `SequentialMemory.sample`. Use kerasrl.ReplayBuffer.")
 
-    def _see(self, observation: Any) -> None:
+    def see(self, observation: Nest) -> None:
+        """Moves the window on. This and the methods below are the agent's to call."""
         self._earlier.append(_as_array(observation))
 
-    def _end_episode(self) -> None:
+    def end_episode(self) -> None:
         if self._steps is not None:
             self._steps.cut()
         if not self.ignore_episode_boundaries:
             self._earlier.clear()
 
-    def _store(
-        self, state: np.ndarray, action: Any, reward: float, next_state: np.ndarray, terminated: bool, actions: Any
+    def store_step(
+        self,
+        state: np.ndarray,
+        action: Nest,
+        reward: float,
+        next_state: np.ndarray,
+        terminated: bool,
+        actions: spaces.Space,
     ) -> None:
         """Adds one step of the open episode. `actions` is the space that `action` is from."""
         steps = self._bind(state, actions) if self._steps is None else self._steps
@@ -71,7 +78,7 @@ class SequentialMemory:
         action, ended = interface.actions.encode([action], 1), np.array([terminated])
         steps.add(Transitions(frame, action, np.array([reward]), next_frame, ended, ended, np.zeros(1, int)))
 
-    def _sample(self, batch_size: int) -> Batch:
+    def draw(self, batch_size: int) -> Batch:
         """As `ReplayBuffer.sample`, with `discount` 1 or 0, and states in the dtype that they came in."""
         if not self._steps:
             raise ValueError("The memory is empty.")
@@ -81,7 +88,7 @@ class SequentialMemory:
             batch[key] = batch[key].astype(self._dtype, copy=False)
         return batch
 
-    def _bind(self, state: np.ndarray, actions: Any) -> Store:
+    def _bind(self, state: np.ndarray, actions: spaces.Space) -> Store:
         # Not the first state's own dtype: many environments start from whole numbers and go on in fractions.
         pixels = state.dtype == np.uint8
         box = spaces.Box(0, 255, state.shape, np.uint8) if pixels else spaces.Box(-np.inf, np.inf, state.shape)
@@ -90,7 +97,7 @@ class SequentialMemory:
         return self._steps
 
 
-def _as_array(observation: Any) -> np.ndarray:
+def _as_array(observation: Nest) -> np.ndarray:
     """A copy, since an environment may reuse its array."""
     try:
         array = np.array(observation)

@@ -27,7 +27,12 @@ class Policy:
         """A value for each of `metrics_names`, logged with each update."""
         return []
 
-    def _set_agent(self, agent: Any) -> None:
+    def attach_to(self, agent: object) -> None:
+        """An agent calls this when it is given the policy."""
+        self._set_agent(agent)
+
+    def _set_agent(self, agent: object) -> None:
+        """Under keras-rl's name, since the policies of scripts override it and call it."""
         self.agent = agent
 
 
@@ -106,9 +111,9 @@ class LinearAnnealedPolicy(Policy):
     def metrics(self) -> list[float]:
         return [getattr(self.inner_policy, self.attr)]
 
-    def _set_agent(self, agent: Any) -> None:
+    def _set_agent(self, agent: object) -> None:
         super()._set_agent(agent)
-        self.inner_policy._set_agent(agent)
+        self.inner_policy.attach_to(agent)
 
 
 __getattr__ = lacking(

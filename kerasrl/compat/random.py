@@ -1,7 +1,6 @@
 """keras-rl's `rl.random`: noise for DDPGAgent, in the units of the actor's output. It draws from `np.random`."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ class RandomProcess:
 class AnnealedGaussianProcess(RandomProcess):
     """Noise around `mu`, whose scale falls from `sigma` to `sigma_min`, if given, in `n_steps_annealing` samples."""
 
-    def __init__(self, mu: Any, sigma: float, sigma_min: float | None, n_steps_annealing: int) -> None:
+    def __init__(self, mu: float | np.ndarray, sigma: float, sigma_min: float | None, n_steps_annealing: int) -> None:
         self.mu, self.sigma = mu, _checks.non_negative("sigma", sigma)
         self.sigma_min = _checks.optional(_checks.number(0, self.sigma))("sigma_min", sigma_min)
         self.n_steps_annealing = _checks.positive("n_steps_annealing", n_steps_annealing)
@@ -42,11 +41,11 @@ class GaussianWhiteNoiseProcess(AnnealedGaussianProcess):
 
     def __init__(
         self,
-        mu: Any = 0.0,
+        mu: float | np.ndarray = 0.0,
         sigma: float = 1.0,
         sigma_min: float | None = None,
         n_steps_annealing: int = 1000,
-        size: Any = 1,
+        size: int | tuple[int, ...] = 1,
     ) -> None:
         super().__init__(mu, sigma, sigma_min, n_steps_annealing)
         self.size = size
@@ -66,10 +65,10 @@ class OrnsteinUhlenbeckProcess(AnnealedGaussianProcess):
     def __init__(
         self,
         theta: float,
-        mu: Any = 0.0,
+        mu: float | np.ndarray = 0.0,
         sigma: float = 1.0,
         dt: float = 1e-2,
-        size: Any = 1,
+        size: int | tuple[int, ...] = 1,
         sigma_min: float | None = None,
         n_steps_annealing: int = 1000,
     ) -> None:

@@ -7,4 +7,4 @@ from kerasrl.compat.agents.dqn import DQNAgent
 
 __all__ = ["DDPGAgent", "DQNAgent"]
 
-__getattr__ = lacking(__name__, **cem._ADVICE, **dqn._ADVICE, **sarsa._ADVICE)
+__getattr__ = lacking(__name__, **cem.ADVICE, **dqn.ADVICE, **sarsa.ADVICE)

@@ -6,15 +6,16 @@ import itertools
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+from gymnasium import Space
 from keras.callbacks import History
 
 from kerasrl import _checks
-from kerasrl._types import Batch
+from kerasrl._types import Batch, Nest
 from kerasrl.agents.paced import PacedAgent
 from kerasrl.compat import _weights
 from kerasrl.compat._display import EpisodePrinter, IntervalPrinter, Renderer
@@ -23,6 +24,7 @@ from kerasrl.compat._lacking import refuse_overrides
 from kerasrl.compat._models import StateInputs
 from kerasrl.compat.core import Processor
 from kerasrl.compat.memory import SequentialMemory
+from kerasrl.compat.policy import Policy
 from kerasrl.fitting.hooks import as_list
 from kerasrl.fitting.interrupts import Interrupts
 from kerasrl.fitting.progress import Progress
@@ -43,7 +45,7 @@ class BaseAgent:
     _inputs: StateInputs
     _learner: PacedAgent
     # The space of the actions that the memory holds.
-    _actions: Any
+    _actions: Space
 
     def __init__(
         self,
@@ -81,18 +83,18 @@ class BaseAgent:
         self.delta_clip = delta_clip if delta_clip == math.inf else _checks.positive("delta_clip", delta_clip)
         self.step = 0
         self.training = self.compiled = self.stop_training = self._fitting = False
-        self.recent_observation: Any = None
+        self.recent_observation: Nest = None
 
     def fit(
         self,
-        env: Any,
+        env: object,
         nb_steps: int,
         action_repetition: int = 1,
-        callbacks: Any = None,
+        callbacks: object = None,
         verbose: int = 1,
         visualize: bool = False,
         nb_max_start_steps: int = 0,
-        start_step_policy: Callable[[Any], Any] | None = None,
+        start_step_policy: Callable[[Nest], Nest] | None = None,
         log_interval: int = 10_000,
         nb_max_episode_steps: int | None = None,
     ) -> History:
@@ -147,14 +149,14 @@ class BaseAgent:
 
     def test(
         self,
-        env: Any,
+        env: object,
         nb_episodes: int = 1,
         action_repetition: int = 1,
-        callbacks: Any = None,
+        callbacks: object = None,
         visualize: bool = True,
         nb_max_episode_steps: int | None = None,
         nb_max_start_steps: int = 0,
-        start_step_policy: Callable[[Any], Any] | None = None,
+        start_step_policy: Callable[[Nest], Nest] | None = None,
         verbose: int = 1,
     ) -> History:
         """Plays `nb_episodes` without learning. The other arguments are those of `fit`.
@@ -188,7 +190,7 @@ class BaseAgent:
             self.training, self.step = True, fit_step
         return history
 
-    def forward(self, observation: Any) -> Any:
+    def forward(self, observation: Nest) -> Nest:
         """The action for an observation that has been through the processor. It explores if `training` is set."""
         self.recent_observation = observation
         return self._choose(self.memory.get_recent_state(observation))
@@ -200,23 +202,23 @@ class BaseAgent:
                 "In kerasrl.compat, `backward` does not learn. Train with `fit`. To act in a loop of your own, "
                 "set `agent.training = False` first."
             )
-        self.memory._see(self.recent_observation)
+        self.memory.see(self.recent_observation)
         if terminal:
-            self.memory._end_episode()
+            self.memory.end_episode()
         return [math.nan] * len(self.metrics_names)
 
     def reset_states(self) -> None:
         """Starts a new episode."""
-        self.memory._end_episode()
+        self.memory.end_episode()
 
-    def process_state_batch(self, batch: Any) -> Any:
+    def process_state_batch(self, batch: Nest) -> Nest:
         return (self.processor or _UNCHANGED).process_state_batch(np.asarray(batch))
 
-    def save_weights(self, filepath: Any, overwrite: bool = False) -> None:
+    def save_weights(self, filepath: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes the networks' weights alone, under any name. Without `overwrite`, it asks before replacing a file."""
         _weights.save(self._files(os.fspath(filepath)), overwrite)
 
-    def load_weights(self, filepath: Any) -> None:
+    def load_weights(self, filepath: str | os.PathLike[str]) -> None:
         """Reads what `save_weights` wrote, or an HDF5 file from keras-rl, into the networks and their targets."""
         _weights.load(self._files(os.fspath(filepath)))
         if self.compiled:
@@ -231,7 +233,7 @@ class BaseAgent:
 
     # What each agent supplies.
 
-    def _choose(self, state: np.ndarray) -> Any:
+    def _choose(self, state: np.ndarray) -> Nest:
         raise NotImplementedError
 
     def _files(self, path: str) -> dict[str, keras.Model]:
@@ -244,12 +246,14 @@ class BaseAgent:
         """From an update's logs, or None if the update left the value network alone."""
         raise NotImplementedError
 
-    def _metric_sources(self) -> list[Any]:
+    def _metric_sources(self) -> list[Processor | Policy]:
         return [self.processor or _UNCHANGED]
 
     # The learner.
 
-    def _compile(self, kind: type[PacedAgent], optimizers: dict[str, Any], metrics: Any, **arguments: Any) -> None:
+    def _compile(
+        self, kind: type[PacedAgent], optimizers: Mapping[str, Any], metrics: Sequence[object], **arguments: Any
+    ) -> None:
         rate = self.target_model_update if self.target_model_update < 1 else 0.0
         learner = kind(draw=self._draw, soft_rate=rate, observation_space=self._inputs.space, **arguments)
         delta = self.delta_clip
@@ -260,12 +264,12 @@ class BaseAgent:
         if not self.compiled:
             raise RuntimeError(f"Call `agent.compile(optimizer)` before `{what}`.")
 
-    def _network_inputs(self, states: Any) -> tuple[np.ndarray, ...]:
+    def _network_inputs(self, states: Nest) -> tuple[np.ndarray, ...]:
         self._require_compiled("forward")
         return self._inputs.convert(self.process_state_batch(states))
 
     def _draw(self, batch_size: int) -> Batch:
-        batch = self.memory._sample(batch_size)
+        batch = self.memory.draw(batch_size)
         for key in ("observation", "next_observation"):
             batch[key] = self._inputs.convert(self.process_state_batch(batch[key]))
         batch["discount"] *= self.gamma
@@ -300,31 +304,31 @@ class BaseAgent:
                 observation, done = outcome.observation, outcome.done
                 self.step += 1
                 if done:
-                    self.memory._see(observation)
+                    self.memory.see(observation)
                     counts = {"nb_episode_steps": stage.length, "nb_steps": self.step}
                     logs = {"episode_reward": stage.total, **(counts if interrupts else {"nb_steps": stage.length})}
                     tell("on_episode_end", episode, logs)
                 yield
 
-    def _take_step(self, stage: Stage, observation: Any, episode: int, interrupts: Interrupts | None) -> Outcome:
+    def _take_step(self, stage: Stage, observation: Nest, episode: int, interrupts: Interrupts | None) -> Outcome:
         memory, index = self.memory, stage.length
         stage.listeners.tell("on_step_begin", index, {})
         state, action = memory.get_recent_state(observation), self.forward(observation)
         # A copy, or a processor that scales in place would change the action that is stored.
         sent = (self.processor or _UNCHANGED).process_action(copy.copy(action))
         outcome = stage.step(sent)
-        memory._see(state[-1])
+        memory.see(state[-1])
         logs = {"action": sent, "observation": outcome.observation, "reward": outcome.reward, "info": outcome.info}
         if interrupts:
             interrupts.held = True
             next_state = memory.get_recent_state(outcome.observation)
-            memory._store(state, action, outcome.reward, next_state, outcome.terminated, self._actions)
+            memory.store_step(state, action, outcome.reward, next_state, outcome.terminated, self._actions)
             logs["metrics"] = self._update()
             interrupts.release()
         stage.listeners.tell("on_step_end", index, {**logs, "episode": episode})
         return outcome
 
 
-def _check_verbose(verbose: Any) -> int:
+def _check_verbose(verbose: object) -> int:
     """keras-rl takes True as 1, and anything higher as 2."""
     return min(_checks.integer(0)("verbose", int(verbose) if isinstance(verbose, bool) else verbose), 2)

@@ -2,6 +2,6 @@
 
 from kerasrl.compat._lacking import lacking
 
-_ADVICE = {"CEMAgent": "Use kerasrl.PPO, whose `actor` may end in a softmax."}
+ADVICE = {"CEMAgent": "Use kerasrl.PPO, whose `actor` may end in a softmax."}
 
-__getattr__ = lacking(__name__, **_ADVICE)
+__getattr__ = lacking(__name__, **ADVICE)

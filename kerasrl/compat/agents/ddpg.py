@@ -3,13 +3,13 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
 from gymnasium import spaces
 
 from kerasrl import _checks
+from kerasrl._types import Nest
 from kerasrl.compat._learners import ActorCriticLearner
 from kerasrl.compat._models import StateInputs, check_model
 from kerasrl.compat.agents._base import BaseAgent
@@ -43,7 +43,7 @@ class DDPGAgent(BaseAgent):
         nb_actions: int,
         actor: keras.Model,
         critic: keras.Model,
-        critic_action_input: Any,
+        critic_action_input: keras.KerasTensor,
         memory: SequentialMemory,
         gamma: float = 0.99,
         batch_size: int = 32,
@@ -54,7 +54,7 @@ class DDPGAgent(BaseAgent):
         delta_range: Sequence[float] | None = None,
         delta_clip: float = math.inf,
         random_process: RandomProcess | None = None,
-        custom_model_objects: dict[str, Any] | None = None,
+        custom_model_objects: dict[str, object] | None = None,
         target_model_update: float = 0.001,
         *,
         processor: Processor | None = None,
@@ -83,7 +83,7 @@ class DDPGAgent(BaseAgent):
     def layers(self) -> list[keras.Layer]:
         return [*self.actor.layers, *self.critic.layers]
 
-    def compile(self, optimizer: Any, metrics: Sequence[Any] = ()) -> None:
+    def compile(self, optimizer: object, metrics: Sequence[object] = ()) -> None:
         """`optimizer` is one for both networks, or `[actor's, critic's]`. `metrics` are the critic's."""
         optimizers = {"optimizer": optimizer}
         if isinstance(optimizer, list | tuple):
@@ -104,7 +104,7 @@ class DDPGAgent(BaseAgent):
             action_space=spaces.Box(-1, 1, (self.nb_actions,)),
         )
 
-    def select_action(self, state: Any) -> np.ndarray:
+    def select_action(self, state: Nest) -> np.ndarray:
         inputs = self._network_inputs([state])
         action = self._learner.batch_actions(inputs)[0]
         if self.training and self.random_process is not None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -10,6 +9,7 @@ from gymnasium import spaces
 from keras import ops
 
 from kerasrl import _checks
+from kerasrl._types import Nest
 from kerasrl.compat._lacking import lacking
 from kerasrl.compat._learners import QLearner
 from kerasrl.compat._models import StateInputs, check_model
@@ -76,7 +76,7 @@ class DQNAgent(BaseAgent):
         target_model_update: float = 10_000,
         delta_range: Sequence[float] | None = None,
         delta_clip: float = math.inf,
-        custom_model_objects: dict[str, Any] | None = None,
+        custom_model_objects: dict[str, object] | None = None,
         *,
         processor: Processor | None = None,
     ) -> None:
@@ -110,7 +110,7 @@ class DQNAgent(BaseAgent):
     @policy.setter
     def policy(self, policy: Policy) -> None:
         self._policy: Policy = _check_policy("policy", policy)
-        policy._set_agent(self)
+        policy.attach_to(self)
 
     @property
     def test_policy(self) -> Policy:
@@ -119,21 +119,21 @@ class DQNAgent(BaseAgent):
     @test_policy.setter
     def test_policy(self, policy: Policy) -> None:
         self._test_policy: Policy = _check_policy("test_policy", policy)
-        policy._set_agent(self)
+        policy.attach_to(self)
 
     @property
     def layers(self) -> list[keras.Layer]:
         return list(self.model.layers)
 
-    def compile(self, optimizer: Any, metrics: Sequence[Any] = ()) -> None:
+    def compile(self, optimizer: object, metrics: Sequence[object] = ()) -> None:
         """`metrics` compare the value of each sampled action with its target."""
         options = {"network": self._inputs.adapt(self.model), "double": self.enable_double_dqn}
         self._compile(QLearner, {"optimizer": optimizer}, metrics, action_space=self._actions, **options)
 
-    def compute_q_values(self, state: Any) -> np.ndarray:
+    def compute_q_values(self, state: Nest) -> np.ndarray:
         return self.compute_batch_q_values([state])[0]
 
-    def compute_batch_q_values(self, state_batch: Any) -> np.ndarray:
+    def compute_batch_q_values(self, state_batch: Nest) -> np.ndarray:
         inputs = self._network_inputs(state_batch)
         return self._learner.batch_action_values(inputs)
 
@@ -154,7 +154,7 @@ class DQNAgent(BaseAgent):
     def _loss_and_mean_q(self, logs: dict[str, float]) -> tuple[float, float]:
         return logs["loss"], logs["mean_q"]
 
-    def _metric_sources(self) -> list[Any]:
+    def _metric_sources(self) -> list[Processor | Policy]:
         return [self.policy, *super()._metric_sources()]
 
 
@@ -168,6 +168,6 @@ def _with_dueling_head(model: keras.Model, kind: str) -> keras.Model:
     return keras.Model(model.inputs[0] if isinstance(model, keras.Sequential) else model.input, value + advantages)
 
 
-_ADVICE = dict.fromkeys(("NAFAgent", "ContinuousDQNAgent"), "For continuous actions, use DDPGAgent or kerasrl.SAC.")
+ADVICE = dict.fromkeys(("NAFAgent", "ContinuousDQNAgent"), "For continuous actions, use DDPGAgent or kerasrl.SAC.")
 
-__getattr__ = lacking(__name__, **_ADVICE, AbstractDQNAgent="To change the algorithm, subclass kerasrl.DQN.")
+__getattr__ = lacking(__name__, **ADVICE, AbstractDQNAgent="To change the algorithm, subclass kerasrl.DQN.")

@@ -2,6 +2,6 @@
 
 from kerasrl.compat._lacking import lacking
 
-_ADVICE = dict.fromkeys(("SARSAAgent", "SarsaAgent"), "Use DQNAgent, which takes the same model, or kerasrl.PPO.")
+ADVICE = dict.fromkeys(("SARSAAgent", "SarsaAgent"), "Use DQNAgent, which takes the same model, or kerasrl.PPO.")
 
-__getattr__ = lacking(__name__, **_ADVICE)
+__getattr__ = lacking(__name__, **ADVICE)
