@@ -4,7 +4,8 @@ beside the same ones in plain PyTorch.
     KERAS_BACKEND=jax python benchmarks/gpu.py
 
 It needs the `test` and `benchmarks` extras, Rejax as speed.py says, and GPU builds of PyTorch and of the backend.
-An update's time covers a cycle, from arrays on the host to logs on the host. With no GPU it runs on the CPU, and says so.
+An update's time covers a cycle, from arrays on the host to logs on the host.
+With no GPU it runs on the CPU, and says so.
 """
 
 import argparse

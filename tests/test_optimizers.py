@@ -209,3 +209,34 @@ def test_wrapped_optimizers_follow_steps_and_load(tmp_path):
     rates = {optimizer.name: float(optimizer.learning_rate) for optimizer in loaded.optimizer.optimizers}
     assert rates == pytest.approx({"actor_0": 0.25, "actor_1": 1e-3, "critic_0": 0.25, "critic_1": 1e-3})
     assert_close(loaded.optimizer.variables, agent.optimizer.variables)
+
+
+@pytest.mark.parametrize("name", ["agent.keras", "agent.weights.h5"])
+def test_exclusions_hold_for_a_twin_and_survive_a_file(name, tmp_path):
+    agent, optimizer = built(kerasrl.TD3), SGD(0.5, weight_decay=1.0)
+    optimizer.exclude_from_weight_decay(agent.critic.weights[:1], ["^bias$"])
+    agent.compile(optimizer)
+    if name.endswith(".keras"):
+        agent.save(tmp_path / name)
+        loaded = kerasrl.load_agent(tmp_path / name)
+    else:
+        agent.save_weights(tmp_path / name)
+        loaded = built(kerasrl.TD3, SGD(0.5, weight_decay=1.0))
+        loaded.load_weights(tmp_path / name)
+    for each in (agent, loaded):
+        variables = each.critic.trainable_variables + each.twin_critic.trainable_variables
+        for variable in variables:
+            variable.assign(ops.ones(variable.shape))
+        each.critic_optimizer.apply([ops.zeros(variable.shape) for variable in variables], variables)
+        assert [variable.numpy().mean() for variable in variables] == [1, 1, 0.5, 1] * 2
+
+
+def test_a_first_update_outside_fit_keeps_weights_that_were_set_after_compile():
+    agent = built(kerasrl.DQN, optimizers.ScheduleFreeAdamW(0.0), warmup_steps=0)
+    for _ in range(32):
+        agent.observe(np.zeros(3), 0, 1.0, np.zeros(3), True)
+    bias = agent.network.trainable_variables[-1]
+    bias.assign([3.0, 4.0])
+    agent.update()
+    assert agent.updates
+    assert bias.numpy() == pytest.approx([3, 4], rel=1e-5)

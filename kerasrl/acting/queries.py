@@ -138,7 +138,7 @@ class Queries:
         shape = (rows, self._policy.spec.state_size)
         if not shape[1]:
             if state is not None:
-                raise ValueError("`state` applies to agents with `recurrent_units`, and this one has none.")
+                raise ValueError("`state` applies to recurrent agents, and this one is not.")
             return None
         array = self._policy.first_state().repeat(rows, axis=0) if state is None else np.asarray(state, np.float32)
         if array.shape != shape:

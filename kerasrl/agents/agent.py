@@ -35,6 +35,7 @@ from kerasrl.fitting.parts import Builder, Parts
 from kerasrl.learning import optimizers
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.compiler import Compiler
+from kerasrl.learning.exclusions import DecayExclusions
 from kerasrl.learning.learner import Learner, LearnerHooks, explaining_float_types
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory
@@ -716,7 +717,8 @@ class Agent(keras.Model, metaclass=AgentType):
     def _saved_parts(self) -> state.Contents | None:
         if (parts := self._parts) is None:
             return None
-        training: list[state.Stateful] = [self._clock, parts.memory, self._assignments]
+        exclusions = DecayExclusions(self._learner.current_optimizers, lambda: self.weights)
+        training: list[state.Stateful] = [self._clock, parts.memory, self._assignments, exclusions]
         weights: list[state.Stateful] = [parts.masking, self._learner.targets]
         return state.Contents(self._interface, self._given.readings(), self._replay(), training, weights)
 

@@ -31,6 +31,7 @@ argmax = _active.argmax
 gradients = _active.gradients
 loop = _active.loop
 reader = _active.reader
+register_container = _active.register_container
 replica = _active.replica
 require_usual_settings = _active.require_usual_settings
 branch = _active.branch

@@ -20,6 +20,8 @@ from kerasrl.backend.padding import on_powers_of_two
 SCALES_LOSS = False
 QUICKEST_TO_COMPILE = True
 copies = Copies
+# Its jitted functions, such as `where`, and its `cond` take only arrays and such nodes.
+register_container = jax.tree_util.register_pytree_node
 Arrays = list[np.ndarray]
 
 

@@ -138,6 +138,10 @@ def gather(value: Tensor, index: Tensor) -> Tensor:
     return tf.gather(value, index)
 
 
+def register_container(kind: type, flatten: Callable[..., Nest], unflatten: Callable[..., Nest]) -> None:
+    """TensorFlow needs no telling of a class that holds tensors."""
+
+
 def copies(*_: object) -> Nest:
     raise ValueError("This environment needs the JAX backend.")
 

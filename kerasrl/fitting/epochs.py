@@ -102,12 +102,13 @@ class Epochs:
         logs, learner = self._logs, self._parts.learner
         starters = self._hooks.watching("on_train_batch_begin", "on_batch_begin")
         enders = self._hooks.watching("on_train_batch_end", "on_batch_end")
+        has_listeners = starters or enders or self._hooks.extra("on_env_step") or self._hooks.extra("on_episode_end")
         logs.start_epoch()
         batch = 0
         while batch == 0 or (self._spent < goal and not self._model.stop_training):
             for callback in starters:
                 callback.on_train_batch_begin(batch, {})
-            if starters or enders:
+            if has_listeners:
                 learner.follow_edits()
             cycle = self._loop.cycle(self._interrupts, goal - self._spent)
             logs.add_cycle(cycle)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import keras
-from keras.callbacks import Callback, SwapEMAWeights
+from keras.callbacks import BackupAndRestore, Callback, ModelCheckpoint, SwapEMAWeights
 
 from kerasrl.fitting.averages import SwapAverages
 
@@ -33,12 +33,17 @@ class Hooks:
         return [getattr(callback, hook) for callback in self.callbacks if hasattr(callback, hook)]
 
     def watching(self, *hooks: str) -> list[Callback]:
-        """The callbacks that override one of these hooks."""
+        """The callbacks that override one of these batch hooks, and do something in it."""
         return [
             callback
             for callback in self.callbacks
-            if any(getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook) for hook in hooks)
+            if not _waits_for_epochs(callback)
+            and any(getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook) for hook in hooks)
         ]
+
+
+def _waits_for_epochs(callback: Callback) -> bool:
+    return type(callback) in (BackupAndRestore, ModelCheckpoint) and callback.save_freq == "epoch"
 
 
 def as_list(callbacks: object) -> list[Callback]:

@@ -9,10 +9,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
+from kerasrl import backend
 from kerasrl._types import Tensor
 
 _BASE = 1 << 30
@@ -169,10 +169,6 @@ class Count:
         return getattr(self.tensor(), name)
 
 
-if keras.backend.backend() == "jax":
-    from jax import tree_util
-
-    # JAX's jitted functions, such as `where`, and its `cond` take only arrays and such nodes.
-    tree_util.register_pytree_node(
-        Count, lambda count: ((count.high, count.low), count._dtype), lambda dtype, pair: Count(pair[0], pair[1], dtype)
-    )
+backend.register_container(
+    Count, lambda count: ((count.high, count.low), count._dtype), lambda dtype, pair: Count(pair[0], pair[1], dtype)
+)

@@ -75,9 +75,10 @@ class Learner:
         given = [variable for optimizer in self.given.values() for variable in optimizer.variables]
         devices.require_own(self.hooks.variables() + given)
         self.targets.follow_freezing()
+        twins = [pair for twin in self.targets.twins for pair in twin.link.followed]
         with devices.scope():
             self.optimizers = Optimizers(
-                self.hooks.default_optimizers(), self.given, self.optimizers, self._steps, halves
+                self.hooks.default_optimizers(), self.given, self.optimizers, self._steps, halves, twins
             )
         self._start_watching()
 
@@ -151,6 +152,8 @@ class Learner:
             self.follow_edits()
             self.targets.resume()
             self._spells += 1
+            if self.optimizers is not None:
+                self.optimizers.follow_weights()
         try:
             yield
         finally:
