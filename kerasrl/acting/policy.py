@@ -1,7 +1,7 @@
 """An agent's policy on raw frames: as tensors, and compiled for arrays."""
 
 import enum
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
@@ -19,7 +19,7 @@ from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
 
 
-class Mode(enum.Enum):
+class Mode(enum.IntEnum):
     BEST = enum.auto()
     EXPLORE = enum.auto()
     EXPLORE_WITH_LOG_PROB = enum.auto()
@@ -106,22 +106,22 @@ class Policy:
 
     def bind(self, mode: Mode, masked: bool) -> Step:
         """`step` with the present weights and schedules."""
-        with_log_prob = mode is Mode.EXPLORE_WITH_LOG_PROB
-
-        def traced(frame: Frame, state: Tensor | None, noise: Tensor | None) -> list[Tensor]:
-            return [tensor for tensor in self.step(frame, state, noise, with_log_prob) if tensor is not None]
-
-        call = self._bind(mode, traced, masked, takes_noise=mode is not Mode.BEST)
+        call, with_log_prob = self._bind(mode, masked), mode is Mode.EXPLORE_WITH_LOG_PROB
 
         def step(frame: Frame, state: Tensor | None, noise: Tensor | None) -> Choice:
-            outputs = call(*frame.arrays, *[array for array in (state, noise) if array is not None])
+            arrays = frame.arrays if state is None else (*frame.arrays, state)
+            outputs = call(*arrays) if noise is None else call(*arrays, noise)
             return Choice(outputs[0], outputs[1] if with_log_prob else None, None if state is None else outputs[-1])
 
         return step
 
+    def best_action(self, frame: Frame) -> np.ndarray:
+        """For a policy with no state, in one call."""
+        return self._bind(Mode.BEST, frame.mask is not None)(*frame.arrays)[0]
+
     def bind_query(self, query: Query, masked: bool) -> Query:
         """One of the methods above, such as `value`, with the present weights."""
-        call = self._bind(query, lambda frame, state, _: [query(frame, state)], masked, takes_noise=False)
+        call = self._bind(query, masked)
         return lambda frame, state: call(*frame.arrays, *([] if state is None else [state]))[0]
 
     def state_values(self, frame: Frame, state: np.ndarray | None) -> np.ndarray:
@@ -131,15 +131,16 @@ class Policy:
         """One row."""
         return ops.convert_to_numpy(self._states.pack(self.hooks.initial_state(1)))
 
-    def _bind(
-        self, key: Hashable, traced: Callable[..., list[Tensor]], masked: bool, takes_noise: bool
-    ) -> Callable[..., list[np.ndarray]]:
-        with self._compiler.lock:
-            function = self._compiler.cached((key, masked), lambda: self._compile(traced, masked, takes_noise))
-            return function.bind(self._clock.now())
+    def _bind(self, task: Mode | Query, masked: bool) -> Callable[..., list[np.ndarray]]:
+        compiler = self._compiler
+        with compiler.lock:
+            if (function := compiler.functions.get((task, masked))) is None:
+                function = compiler.functions[task, masked] = self._compile(task, masked)
+            return function.bind(self._clock.now)
 
-    def _compile(self, traced: Callable[..., list[Tensor]], masked: bool, takes_noise: bool) -> backend.Inference:
-        """A function of the frame's arrays, then the state if there is one, then the noise if it takes any."""
+    def _compile(self, task: Mode | Query, masked: bool) -> backend.Inference:
+        """A function of the frame's arrays, then the state if there is one, then the noise if it explores."""
+        takes_noise = task in (Mode.EXPLORE, Mode.EXPLORE_WITH_LOG_PROB)
         interface, state_size = self.spec.interface, self.spec.state_size
         example = list(interface.zeros((1,), masked).arrays)
         count = len(example)
@@ -148,8 +149,12 @@ class Policy:
 
         def flat(time: list[Tensor], batches: list[Tensor]) -> list[Tensor]:
             state, noise = batches[count] if state_size else None, batches[-1] if takes_noise else None
+            frame = interface.from_arrays(batches[:count])
             with self._clock.at(self._clock.unpack(Time(*time))):
-                return traced(interface.from_arrays(batches[:count]), state, noise)
+                if not isinstance(task, Mode):
+                    return [task(frame, state)]
+                choice = self.step(frame, state, noise, with_log_prob=task is Mode.EXPLORE_WITH_LOG_PROB)
+                return [tensor for tensor in choice if tensor is not None]
 
         compiler, time = self._compiler, self._clock.now()
         return backend.Inference(flat, time, example, self.hooks.variables(), compiler.jit(), compiler.run_eagerly)

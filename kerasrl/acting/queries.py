@@ -33,7 +33,10 @@ class Queries:
         self._explorer = self._player = None
 
     def act(self, observation: Nest, mask: object, deterministic: bool) -> Nest:
-        frame, explorer = self._single_frame(observation, mask), self._episode()
+        frame = self._single_frame(observation, mask)
+        if deterministic and not self._policy.spec.state_size:
+            return self._interface.to_env(self._policy.best_action(frame))[0]
+        explorer = self._episode()
         if explorer.state is not None:
             self._player = threading.current_thread()
         explorer.refresh(Mode.BEST if deterministic else Mode.EXPLORE, frame.masked, 1)

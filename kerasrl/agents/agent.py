@@ -291,8 +291,9 @@ class Agent(keras.Model, metaclass=AgentType):
 
     def act(self, observation: Nest, *, deterministic: bool = True, action_mask: object = None) -> Nest:
         """One action for one observation. `deterministic=False` explores as training now would."""
-        with self._compiler.lock:
-            self._built_parts().learner.follow_layer_numbers()
+        learner = (self._parts or self._built_parts()).learner
+        with learner.compiler.lock:
+            learner.follow_layer_numbers()
             return self._queries.act(observation, action_mask, deterministic)
 
     def observe(

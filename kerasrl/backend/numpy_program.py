@@ -29,6 +29,7 @@ class NumpyProgram:
 
     Attributes:
         handles: The handle and dtype of each variable whose value `bind` needs.
+        reads_fixed: Whether the outputs depend on the fixed arrays.
     """
 
     def __init__(self, concrete: Any, fixed: int) -> None:
@@ -44,7 +45,9 @@ class NumpyProgram:
         self._slots = {t.name: self._slot(None, 1 if i < fixed else 2) for i, t in enumerate(graph.inputs[:count])}
         self._seen: dict[Any, int] = {}
         self._size = 0
-        for op in _needed(graph):
+        needed, names = _needed(graph), {tensor.op.name for tensor in graph.inputs[:fixed]}
+        self.reads_fixed = any(op.name in names for op in needed)
+        for op in needed:
             self._add(op)
         self._outputs = [self._slots[tensor.name] for tensor in graph.outputs]
         self._batches = slice(fixed, count)
@@ -53,7 +56,7 @@ class NumpyProgram:
 
     def bind(self, fixed: Sequence[np.ndarray], weights: list[np.ndarray]) -> Callable[..., list[np.ndarray]]:
         values, code, outputs, batches = self._values.copy(), self._code[2], self._outputs, self._batches
-        values[: batches.start] = fixed
+        values[: len(fixed)] = fixed
         for slot, weight in zip(self._weights, weights):
             values[slot] = weight
         _execute(self._code[1], values)

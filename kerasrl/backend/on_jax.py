@@ -267,9 +267,9 @@ class Inference:
 
         self._state, self._pure = state, pure if eager else jax.jit(pure)
 
-    def bind(self, fixed: Sequence[np.ndarray]) -> Callable[..., Arrays]:
+    def bind(self, get_fixed: Callable[[], Sequence[np.ndarray]]) -> Callable[..., Arrays]:
         """A function of the batches alone, good until a variable changes."""
-        values, fixed = _values(self._state), tuple(fixed)
+        values, fixed = _values(self._state), tuple(get_fixed())
 
         def call(*batches: np.ndarray) -> Arrays:
             outputs, changes = self._pure(values, fixed, batches)

@@ -239,13 +239,14 @@ class Inference:
             return
         self._read = private.direct_read(self.program.handles)
 
-    def bind(self, fixed: Sequence[np.ndarray]) -> Callable[..., Arrays]:
+    def bind(self, get_fixed: Callable[[], Sequence[np.ndarray]]) -> Callable[..., Arrays]:
         """A function of the batches alone, good until a variable changes."""
+        if self.program is not None:
+            return self.program.bind(get_fixed() if self.program.reads_fixed else (), self._read())
+        fixed = get_fixed()
         if self._eager:
             constants = list(map(tf.constant, fixed))
             return lambda *batches: [np.asarray(t) for t in self._fn(constants, list(map(tf.constant, batches)))]
-        if self.program is not None:
-            return self.program.bind(fixed, self._read())
 
         def on_arrays(call: private.DirectCall) -> Callable[..., Arrays]:
             return lambda *batches: [tensor.numpy() for tensor in call((*fixed, *batches))]

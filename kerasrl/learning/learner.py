@@ -163,18 +163,6 @@ class Learner:
                 if not self._spells:
                     self.targets.pause()
 
-    @contextlib.contextmanager
-    def open_to_edits(self) -> Iterator[None]:
-        """A break in a spell of training, in which the user's code may change weights. It reads all of them twice."""
-        with self.compiler.lock:
-            self.targets.pause()
-        try:
-            yield
-        finally:
-            with self.compiler.lock:
-                self.follow_edits()
-                self.targets.resume()
-
     def finish(self) -> None:
         """As at the end of Keras's `fit`: with `use_ema`, the averages replace the weights."""
         assert self.optimizers is not None

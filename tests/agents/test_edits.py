@@ -283,13 +283,6 @@ def test_asking_for_xla_is_not_taken_for_auto():
     assert agent.get_compile_config()["jit_compile"] is True
 
 
-def test_a_break_in_training_lets_edits_through():
-    agent = still_targets(kerasrl.DQN)
-    with agent._learner.training(), agent._learner.open_to_edits():
-        shift(agent.network)
-    assert not any(moved(agent.target_network, agent.network.get_weights()))
-
-
 def test_an_optimizers_number_takes_effect():
     agent = built(kerasrl.A2C, Adam(0.1))
     own_loop(agent, 16)

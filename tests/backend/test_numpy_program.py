@@ -46,7 +46,7 @@ def test_each_op_equals_tensorflow(monkeypatch):
     scalars, x = np.zeros(1, np.float32), np.random.default_rng(0).normal(0, 3, (9, 4)).astype(np.float32)
     function = backend.Inference(lambda _, batches: everything(*batches), [scalars], [x], [], jit=False, eager=False)
     assert used == {*numpy_ops._PLAIN, *numpy_ops._REDUCTIONS, *numpy_ops._WITH_ATTRIBUTES}
-    for ours, theirs in zip(function.bind([scalars])(x), everything(ops.convert_to_tensor(x)), strict=True):
+    for ours, theirs in zip(function.bind(lambda: [scalars])(x), everything(ops.convert_to_tensor(x)), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.numpy().dtype, theirs.shape)
         np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=2e-6)
 
@@ -68,8 +68,8 @@ def assert_paths_agree(agent, translated=True):
         if (state := agent.initial_state(50)) is not None:
             arrays.append(rng.standard_normal(state.shape, np.float32))
         arrays += [agent.action_layout.noise(rng, (50,))] if mode is Mode.EXPLORE else []
-        fast, function.program = function.bind(agent._clock.now())(*arrays), None
-        for ours, theirs in zip(fast, function.bind(agent._clock.now())(*arrays), strict=True):
+        fast, function.program = function.bind(agent._clock.now)(*arrays), None
+        for ours, theirs in zip(fast, function.bind(agent._clock.now)(*arrays), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
