@@ -15,6 +15,7 @@ EXAMPLES = ROOT / "examples"
 FOOTBALL = "--num-actors 1 --num-envs 2 --frames-per-checkpoint 256 --total-environment-frames"
 # For each example: its arguments, a pattern of what it prints, and a pattern of a file that it leaves.
 RUNS = {
+    "ad_spend_compiled": ("--steps 200000", r"closes (-?\d+\.\d)% of the gap", None),
     "ad_spend_ddpg": ("--steps 5000", r"closes (-?\d+\.\d)% of the gap", None),
     "atari_dqn": ("--steps 128 --capacity 1000 --episodes 1", r"episode_return\W+-\d\d", "runs/atari/Pong/*.h5"),
     "car_racing_ppo": ("--steps 1024 --episodes 1", r"CarRacing-v3: -?\d+", "runs/car_racing/video/*.mp4"),
@@ -23,16 +24,19 @@ RUNS = {
     "curiosity_ppo": ("", r"PPO opens the lock in (\d+)%.*\nCuriousPPO opens the lock in (\d+)%", None),
     "custom_a2c": ("--steps 40000", r"A2C scores (\d+)\. Random actions score (\d+)\.", None),
     "football_impala": (f"{FOOTBALL} 256 --episodes 1", r"After 256 frames.* of 1 ", "runs/football/*/agent.keras"),
+    "trading_compiled": ("--steps 30000", r"DQN ([+-]\d+\.\d)%, buy-and-hold ([+-]\d+\.\d)%", None),
     "trading_dqn": ("--steps 20000", r"DQN ([+-]\d+\.\d)%, buy-and-hold ([+-]\d+\.\d)%", None),
     "tune": ("--trials 2 --steps 2048", r"best settings are .*units.* score \d+", "runs/tuning/oracle.json"),
 }
 # What the numbers in a pattern's groups must satisfy. An example with no groups only has to run.
 SCORES = {
+    "ad_spend_compiled": lambda gap_closed: gap_closed >= 70,
     "ad_spend_ddpg": lambda gap_closed: gap_closed >= 70,
     "cartpole": lambda score: score >= 300,
     "constrained_ppo": lambda plain_cost, score, cost: cost <= 3 < plain_cost and score >= 9,
     "curiosity_ppo": lambda plain, curious: plain <= 10 and curious >= 90,
     "custom_a2c": lambda score, random: score >= 5 * random,
+    "trading_compiled": lambda learned, held: learned >= 2 * held > 0,
     "trading_dqn": lambda learned, held: learned >= 2 * held > 0,
 }
 
@@ -45,6 +49,7 @@ def run(tmp_path, monkeypatch, capfd):
         return "".join(capfd.readouterr())
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         monkeypatch.setenv(driver, "dummy")
     return example

@@ -1,6 +1,7 @@
 """Tiny environments with known answers, and small agents that compile quickly."""
 
 import copy
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ CONTINUOUS = [kerasrl.DDPG, kerasrl.TD3, kerasrl.SAC]
 OFF_POLICY = [kerasrl.DQN, *CONTINUOUS]
 DISCRETE = [kerasrl.DQN, *ON_POLICY]
 AGENTS = [*ON_POLICY, *OFF_POLICY]
+JIT_COMPILE = "auto" if os.environ.get("KERASRL_TEST_XLA") else False
 VECTOR = spaces.Box(-1, 1, (3,), np.float32)
 
 
@@ -26,7 +28,7 @@ def action_space_for(cls):
 
 
 def small(cls, optimizer=None, *, compile_with=None, **options):
-    """A compiled agent with cycles of 16 steps. It skips XLA, which takes seconds for each agent."""
+    """A compiled agent with cycles of 16 steps. It skips XLA, which takes seconds, unless KERASRL_TEST_XLA is set."""
     defaults = {"seed": 0, "rollout_steps": 16}
     if not {"network", "actor", "critic"} & options.keys():
         defaults["hidden_units"] = (16,)
@@ -37,7 +39,7 @@ def small(cls, optimizer=None, *, compile_with=None, **options):
     if issubclass(cls, kerasrl.IMPALA):
         defaults["unroll_length"] = 4
     agent = cls(**defaults | options)
-    agent.compile(optimizer, **{"jit_compile": False, **(compile_with or {})})
+    agent.compile(optimizer, **{"jit_compile": JIT_COMPILE, **(compile_with or {})})
     return agent
 
 

@@ -1,6 +1,7 @@
 """The TensorFlow backend."""
 
 import contextvars
+import gc
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -200,7 +201,7 @@ class Function:
 class Inference:
     """Compiles `fn(fixed, batches)`, which changes no variable, once for batches of every size.
 
-    A small network runs as a `NumpyProgram`, since calling TensorFlow would take ten times as long. Nest other
+    A small network runs as a `NumpyProgram`, since calling TensorFlow would take ten times as long. Any other
     runs with XLA on a few rows, where `jit` and its ops allow, and otherwise as a plain graph.
     """
 
@@ -262,4 +263,11 @@ def _trace(
     def flat(*tensors: Tensor) -> list[Tensor]:
         return [tf.convert_to_tensor(output) for output in fn(*tensors)]
 
-    return tf.function(flat, jit_compile=jit, autograph=False).get_concrete_function(*specs)
+    # Tracing makes enough objects to start full garbage collections, which take a third of its time and free little.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return tf.function(flat, jit_compile=jit, autograph=False).get_concrete_function(*specs)
+    finally:
+        if collects:
+            gc.enable()

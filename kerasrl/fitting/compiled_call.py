@@ -19,7 +19,7 @@ from kerasrl.learning.rollouts import RolloutMemory
 from kerasrl.learning.updates import Totals
 
 # A call has as many cycles as stay within both, so that the bar moves and Ctrl-C is heard.
-_STEPS_PER_CALL = 4096
+_STEPS_PER_CALL = 16_384
 _UPDATES_PER_CALL = 256
 
 

@@ -55,3 +55,38 @@ def test_direct_read_gives_values_that_later_updates_leave_alone():
     count.assign_add(1)
     assert [array.tolist() for array in before] == [[1, 2], 3]
     assert [array.tolist() for array in read()] == [[2, 3], 4]
+
+
+def test_inner_layers():
+    outer = keras.layers.TimeDistributed(inner := keras.layers.Dense(1))
+    assert private.inner_layers(outer) == [inner]
+
+
+def test_producer():
+    given, layer = keras.Input((2,)), keras.layers.Dropout(0.5)
+    operation, arguments, keywords, index = private.producer(layer(given, training=True))
+    assert (operation, arguments[0] is given, keywords, index) == (layer, True, {"training": True}, 0)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("a.keras", True), ("a.weights.h5", False)])
+def test_is_in_archive(name, expected, tmp_path):
+    found = []
+
+    class Watcher(keras.Model):
+        def save_own_variables(self, store):
+            found.append(private.is_in_archive(store))
+
+    model = Watcher()
+    model.build(None)
+    (model.save if expected else model.save_weights)(tmp_path / name)
+    assert found == [expected]
+
+
+def test_undo_changes():
+    layer = keras.layers.Dense(1)
+    undo = private.undo_changes(layer)
+    layer.build((None, 2))
+    undo()
+    assert (layer.built, layer.weights) == (False, [])
+    layer.build((None, 3))
+    assert [weight.shape for weight in layer.weights] == [(3, 1), (1,)]
