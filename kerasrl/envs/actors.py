@@ -12,7 +12,6 @@ from typing import Any, Self
 import gymnasium
 import numpy as np
 
-from kerasrl.envs.claims import close_unclaimed
 from kerasrl.envs.frame import Frame, concatenate
 from kerasrl.envs.interface import Interface
 from kerasrl.envs.observations import BadValue
@@ -84,7 +83,6 @@ class ActorPool(Pool):
         self.actors: list[Actor] = []
         # The actors whose request is open.
         self.busy: set[int] = set()
-        self._members: list[Any] = []
         try:
             for index, own in enumerate(self.recipes):
                 self.actors.append(launch())
@@ -120,10 +118,6 @@ class ActorPool(Pool):
     def recv(self) -> Step:
         return self.merge({index: self.result(index) for index in range(len(self.actors))}, ALL)
 
-    def member(self) -> object:
-        self._members = self._members or [self.recipes[0].make()]
-        return self._members[0]
-
     def close(self) -> None:
         self.stop()
 
@@ -131,8 +125,7 @@ class ActorPool(Pool):
         """Ends the actors."""
         for index, actor in enumerate(self.actors):
             actor.stop(gently=index not in self.busy)
-        close_unclaimed(self._members)
-        self.actors, self._members = [], []
+        self.actors = []
 
     def replace(self, index: int) -> None:
         """Ends an actor and starts another, which has no environments until it gets its recipe."""

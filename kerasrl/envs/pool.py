@@ -90,10 +90,6 @@ class Pool:
     def step(self, actions: np.ndarray) -> Step:
         raise NotImplementedError
 
-    def member(self) -> object:
-        """An environment in this process, for calls that depend on no episode, such as `compute_reward`."""
-        raise NotImplementedError
-
     def was_disturbed(self) -> bool:
         """Whether another pool has reset or stepped one of these environments since this pool's last `reset`.
 
@@ -127,10 +123,7 @@ class ObjectPool(Pool):
     def __init__(self, envs: Sequence[Env], interface: Interface, owned: bool) -> None:
         super().__init__()
         self.interface = interface
-        self._claim, self._owned, self._first = Claim(envs), envs if owned else (), envs[0]
-
-    def member(self) -> object:
-        return self._first
+        self._claim, self._owned = Claim(envs), envs if owned else ()
 
     def was_disturbed(self) -> bool:
         return self._claim.disturbed

@@ -121,7 +121,6 @@ def _open_loop(trainee: Trainee, request: Request, stack: contextlib.ExitStack) 
     )
     stack.enter_context(pool)
     parts = trainee.builder.build_for(pool.interface, "this environment")
-    parts.memory.use_environment(pool.member)
     if isinstance(pool, TensorPool):
         callbacks = as_list(request.callbacks)
         if (reason := obstacle(parts, pool.num_envs, callbacks)) is None:

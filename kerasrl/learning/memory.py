@@ -1,6 +1,6 @@
 """What stands between an agent's steps and its updates: a replay, or the latest rollout."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,10 +19,6 @@ class OwnStep(NamedTuple):
 
 class Memory(Protocol):
     """Takes steps, counts them on the clock, shows them to the normalisers, and turns them into updates."""
-
-    def use_environment(self, member: Callable[[], object]) -> None:
-        """Called as `fit` starts. A memory that needs one of the environments calls `member`."""
-        return
 
     def segment_shape(self, num_envs: int) -> tuple[int, int]:
         """The steps that a cycle gathers, as a length and a number of columns."""

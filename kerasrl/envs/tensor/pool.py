@@ -54,9 +54,6 @@ class TensorPool(Pool):
         self.interface.check(self.running.episodes.frame)
         return self.running.episodes.frame
 
-    def member(self) -> object:
-        return self.env
-
     def follow_edits(self) -> bool:
         """Makes a new simulator if an attribute of the environment has changed, and says whether it did."""
         limit = _checks.optional(_checks.count)("max_episode_steps", self._max_steps or self.env.max_episode_steps)
