@@ -10,8 +10,8 @@ import keras
 
 from kerasrl import _checks
 from kerasrl._types import Nest
+from kerasrl.envs.global_seeds import own_global_randomness
 from kerasrl.envs.make import is_instance
-from kerasrl.fitting.evaluation import own_global_randomness
 
 
 class RecordVideo(keras.callbacks.Callback):

@@ -1,10 +1,8 @@
 """Scoring a policy over whole episodes."""
 
 import math
-import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +12,7 @@ import numpy as np
 from kerasrl import _checks
 from kerasrl.acting.collector import Collector, Episode
 from kerasrl.acting.policy import Mode
+from kerasrl.envs.global_seeds import own_global_randomness
 from kerasrl.envs.open import open_pool
 from kerasrl.envs.pool import Pool
 from kerasrl.fitting.hooks import Hooks
@@ -153,16 +152,3 @@ def _cut_endless(collector: Collector, owed: np.ndarray) -> bool:
     for index in endless:
         collector.finish(index, {})
     return bool(endless)
-
-
-@contextmanager
-def own_global_randomness(seed: int) -> Iterator[None]:
-    """For environments that draw from `np.random` or `random`: the same draws each time, and none of training's."""
-    states = np.random.get_state(), random.getstate()
-    np.random.seed(seed)
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(states[0])
-        random.setstate(states[1])

@@ -9,7 +9,7 @@ from kerasrl.networks.normalizers import Moments
 
 
 def see_observations(scaling: Scaling, frame: Frame, healthy: Tensor = True) -> None:
-    for index, moments in zip(scaling.coder._normalized, scaling.coder.moments):
+    for index, moments in zip(scaling.coder.normalized_leaves, scaling.coder.moments):
         _merge(moments, frame.leaves[index], healthy)
 
 

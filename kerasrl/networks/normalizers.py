@@ -47,23 +47,23 @@ class ObservationCoder(keras.Layer):
     def __init__(self, observations: Observations, codings: Sequence[Coding], normalize: bool) -> None:
         super().__init__(name="observation_coder", dtype="float32")
         self.observations, self.codings = observations, tuple(codings)
-        self._normalized = tuple(
+        self.normalized_leaves = tuple(
             index
             for index, (leaf, coding) in enumerate(zip(observations.leaves, codings))
             if normalize and leaf.is_box and not leaf.is_image and coding != "integer"
         )
-        self.moments = [Moments(observations.leaves[i].shape, f"moments_{i}") for i in self._normalized]
+        self.moments = [Moments(observations.leaves[i].shape, f"moments_{i}") for i in self.normalized_leaves]
         self.built = True
 
     def encode(self, values: Sequence[Tensor]) -> Nest:
         """The networks' input, nested like the space, from raw leaves."""
         coded = [_code(*row) for row in zip(values, self.observations.leaves, self.codings)]
-        for index, moments in zip(self._normalized, self.moments):
+        for index, moments in zip(self.normalized_leaves, self.moments):
             coded[index] = moments.standardize(coded[index])
         return self.observations.nest(coded)
 
     def update(self, leaves: Sequence[np.ndarray]) -> None:
-        for index, moments in zip(self._normalized, self.moments):
+        for index, moments in zip(self.normalized_leaves, self.moments):
             moments.update(leaves[index])
 
 
