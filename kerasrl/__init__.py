@@ -16,6 +16,8 @@ from kerasrl.agents.on_policy import OnPolicyAgent
 from kerasrl.agents.ppo import PPO
 from kerasrl.agents.sac import SAC
 from kerasrl.agents.td3 import TD3
+from kerasrl.agents.team import Team
+from kerasrl.envs.games.versus import SelfPlay
 from kerasrl.memory.prioritized import PrioritizedReplayBuffer
 from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.saving.checkpoint import load_agent
@@ -40,6 +42,8 @@ __all__ = [
     "OrnsteinUhlenbeckNoise",
     "PrioritizedReplayBuffer",
     "ReplayBuffer",
+    "SelfPlay",
+    "Team",
     "callbacks",
     "envs",
     "load_agent",

@@ -1,9 +1,9 @@
 """Drives a pool with a policy, and keeps count of each environment's episode."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,15 +20,25 @@ Hook = Callable[[int, dict[str, object]], None]
 
 @dataclass(slots=True)
 class Episode:
+    """In a game, the mean over the players that learn.
+
+    Attributes:
+        figures: A game's further logs, each as a sum and what to divide it by.
+        players: The return of each of a game's players.
+    """
+
     total: float
-    length: int
+    length: float
     environment: int
     info: Mapping[str, object]
+    figures: dict[str, tuple[float, float]] = field(default_factory=dict)
+    players: Mapping[Hashable, float] | None = None
 
     def logs(self) -> dict[str, object]:
         """What an episode hook gets."""
         figures = {"episode_return": self.total, "episode_length": self.length}
-        return {**figures, "environment": self.environment, "info": self.info}
+        players = {} if self.players is None else {"player_returns": self.players}
+        return {**figures, **players, "environment": self.environment, "info": self.info}
 
 
 class Collector:
@@ -161,17 +171,8 @@ class Collector:
         for hook in self.episode_hooks:
             hook(self.episodes - 1, episode.logs())
 
-    @contextmanager
-    def blame(self, when: str | None = None) -> Iterator[None]:
-        """Says which environment gave a bad value, and when."""
-        try:
-            yield
-        except BadValue as error:
-            when = when or f"at step {self.steps + 1 + error.row:,}"
-            raise ValueError(
-                f"Environment {error.row} returned {error.what} {when}. Nothing from that step was stored, "
-                f"and the agent can still be saved. {error.fix}"
-            ) from error.__cause__
+    def blame(self, when: str | None = None) -> AbstractContextManager[None]:
+        return blaming(lambda row: when or f"at step {self.steps + 1 + row:,}")
 
     def _truncate(self, segment: Segment, t: int) -> None:
         """A hook has used our environments. So their episodes end at step `t`, and new ones start."""
@@ -183,6 +184,18 @@ class Collector:
 
     def _indices(self, step: Step) -> np.ndarray:
         return np.arange(self.pool.num_envs)[step.ids]
+
+
+@contextmanager
+def blaming(when: Callable[[int], str]) -> Iterator[None]:
+    """Says which environment gave a bad value, and `when`, given its number."""
+    try:
+        yield
+    except BadValue as error:
+        raise ValueError(
+            f"Environment {error.row} returned {error.what} {when(error.row)}. Nothing from that step was stored, "
+            f"and the agent can still be saved. {error.fix}"
+        ) from error.__cause__
 
 
 def _valid_rows(step: Step) -> list[int]:

@@ -5,6 +5,7 @@ import numpy as np
 from kerasrl.acting.policy import Choice, Mode, Policy, Step
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.pool import ALL, Ids
+from kerasrl.memory.past import Weights
 
 
 class Explorer:
@@ -22,11 +23,11 @@ class Explorer:
         self._step: Step | None = None
         self._first_state: np.ndarray | None = None
 
-    def refresh(self, mode: Mode, masked: bool, rows: int) -> None:
-        """Takes the agent's present weights and schedules, for about `rows` actions."""
+    def refresh(self, mode: Mode, masked: bool, rows: int, weights: Weights | None = None) -> None:
+        """Takes the agent's present schedules, and its present weights or these, for about `rows` actions."""
         hooks = self._policy.hooks
         self._explores, self._rows = mode is not Mode.BEST, rows
-        self._step = None if self._explores and hooks.is_warming_up() else self._policy.bind(mode, masked)
+        self._step = None if self._explores and hooks.is_warming_up() else self._policy.bind(mode, masked, weights)
         self._correlation = hooks.noise_correlation() if self._explores else 0.0
         self._noise, self._drawn, self._first_state = self._drift[:0], 0, None
 

@@ -1,7 +1,8 @@
 """An agent's policy on raw frames: as tensors, and compiled for arrays."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import keras
@@ -14,6 +15,7 @@ from kerasrl.envs.frame import Frame
 from kerasrl.learning.clock import Clock, Time
 from kerasrl.learning.compiler import Compiler
 from kerasrl.learning.scaling import Scaling
+from kerasrl.memory.past import Weights
 from kerasrl.memory.segment import Spec
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
@@ -42,6 +44,7 @@ class PolicyHooks(NamedTuple):
     noise_correlation: Callable[[], float]
     is_warming_up: Callable[[], bool]
     variables: Callable[[], list[keras.Variable]]
+    weights: Callable[[], list[keras.Variable]]
 
 
 # From a frame, a packed state or None, and noise or None.
@@ -104,9 +107,10 @@ class Policy:
 
     # On arrays.
 
-    def bind(self, mode: Mode, masked: bool) -> Step:
-        """`step` with the present weights and schedules."""
-        call, with_log_prob = self._bind(mode, masked), mode is Mode.EXPLORE_WITH_LOG_PROB
+    def bind(self, mode: Mode, masked: bool, weights: Weights | None = None) -> Step:
+        """`step` with the present schedules, and the present weights or these."""
+        call = self._bind(mode, masked) if weights is None else self._bind_weights(mode, masked, weights)
+        with_log_prob = mode is Mode.EXPLORE_WITH_LOG_PROB
 
         def step(frame: Frame, state: Tensor | None, noise: Tensor | None) -> Choice:
             arrays = frame.arrays if state is None else (*frame.arrays, state)
@@ -138,8 +142,16 @@ class Policy:
                 function = compiler.functions[task, masked] = self._compile(task, masked)
             return function.bind(self._clock.now)
 
-    def _compile(self, task: Mode | Query, masked: bool) -> backend.Inference:
-        """A function of the frame's arrays, then the state if there is one, then the noise if it explores."""
+    def _bind_weights(self, mode: Mode, masked: bool, weights: Weights) -> Callable[..., list[np.ndarray]]:
+        with self._compiler.lock:
+            function = self._compiler.cached((mode, masked, "weights"), lambda: self._compile(mode, masked, weights))
+            return function.bind(lambda: (*self._clock.now(), *weights))
+
+    def _compile(self, task: Mode | Query, masked: bool, weights: Sequence[np.ndarray] = ()) -> backend.Inference:
+        """A function of the frame's arrays, then the state if there is one, then the noise if it explores.
+
+        It is bound to the time and, given an example of `weights`, to such arrays in place of the agent's own.
+        """
         takes_noise = task in (Mode.EXPLORE, Mode.EXPLORE_WITH_LOG_PROB)
         interface, state_size = self.spec.interface, self.spec.state_size
         example = list(interface.zeros((1,), masked).arrays)
@@ -147,17 +159,18 @@ class Policy:
         example += [np.zeros((1, state_size), np.float32)] if state_size else []
         example += [np.zeros((1, interface.actions.noise_width), np.float32)] if takes_noise else []
 
-        def flat(time: list[Tensor], batches: list[Tensor]) -> list[Tensor]:
+        def flat(fixed: list[Tensor], batches: list[Tensor]) -> list[Tensor]:
+            time, others = Time(*fixed[:2]), list(zip(self.hooks.weights(), fixed[2:]))
             state, noise = batches[count] if state_size else None, batches[-1] if takes_noise else None
             frame = interface.from_arrays(batches[:count])
-            with self._clock.at(self._clock.unpack(Time(*time))):
+            with self._clock.at(self._clock.unpack(time)), keras.StatelessScope(others) if others else nullcontext():
                 if not isinstance(task, Mode):
                     return [task(frame, state)]
                 choice = self.step(frame, state, noise, with_log_prob=task is Mode.EXPLORE_WITH_LOG_PROB)
                 return [tensor for tensor in choice if tensor is not None]
 
-        compiler, time = self._compiler, self._clock.now()
-        return backend.Inference(flat, time, example, self.hooks.variables(), compiler.jit(), compiler.run_eagerly)
+        compiler, fixed = self._compiler, (*self._clock.now(), *weights)
+        return backend.Inference(flat, fixed, example, self.hooks.variables(), compiler.jit(), compiler.run_eagerly)
 
     def _distribution(self, frame: Frame, state: Tensor | None) -> tuple[Distribution, Nest]:
         return self.hooks.step(self._scaling.encode(frame), self._unpack(state), frame.mask)

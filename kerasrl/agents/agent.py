@@ -27,11 +27,11 @@ from kerasrl.agents.settings import AgentType, Setting, takes_every_setting
 from kerasrl.backend import private
 from kerasrl.envs import spaces
 from kerasrl.envs.actions import Actions
-from kerasrl.envs.extras import Extras, check_extras
+from kerasrl.envs.extras import CENTRAL, NEXT_CENTRAL, Extras, check_extras
 from kerasrl.envs.interface import Interface
 from kerasrl.fitting import evaluation
 from kerasrl.fitting.fit import Request, Trainee, fit
-from kerasrl.fitting.parts import Builder, Parts
+from kerasrl.fitting.parts import ALONE, Builder, Cast, Member, Parts
 from kerasrl.learning import optimizers
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.compiler import Compiler
@@ -41,6 +41,7 @@ from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory
 from kerasrl.learning.optimizers import Plan
 from kerasrl.learning.scaling import Scaling
+from kerasrl.memory.past import PastSelves
 from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.memory.segment import Spec
 from kerasrl.networks.defaults import NetworkFactory, Shape
@@ -50,7 +51,7 @@ from kerasrl.networks.normalizers import ObservationCoder, RewardScaler
 from kerasrl.networks.outputs import Range
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
-from kerasrl.saving import state
+from kerasrl.saving import container, state
 from kerasrl.saving.checkpoint import Checkpoints, SavingHooks, require_writable
 from kerasrl.saving.export import export
 
@@ -207,8 +208,9 @@ class Agent(keras.Model, metaclass=AgentType):
         """Trains on an environment. A further call goes on from where this one ends, with new episodes.
 
         Args:
-            env: A Gymnasium id, `Env` or `VectorEnv`, any object with `reset` and `step`, or a function
-                that makes one. None learns from the replay alone, and then steps count updates.
+            env: A Gymnasium id, `Env` or `VectorEnv`, any object with `reset` and `step`, a PettingZoo
+                game, or a function that makes one. None learns from the replay alone, and then steps
+                count updates.
             steps: This call's environment steps, summed over environments.
             epochs: By default 10. Any two of `steps`, `epochs` and `steps_per_epoch` fix the third.
             steps_per_epoch: By default 10,000, if `steps` is not given.
@@ -244,16 +246,8 @@ class Agent(keras.Model, metaclass=AgentType):
             initial_epoch=initial_epoch,
             verbose=verbose,
         )
-        trainee = Trainee(
-            self._builder(),
-            self._parts,
-            self._checkpoints,
-            self.status_logs,
-            self._DEFAULT_NUM_ENVS,
-            self._actor_timeout(),
-        )
         with self._learner.one_fit():
-            return fit(self, trainee, request)
+            return fit(self, Trainee(self._cast(), self._parts, self._checkpoints, self.status_logs), request)
 
     def evaluate(
         self,
@@ -277,7 +271,7 @@ class Agent(keras.Model, metaclass=AgentType):
         """
         return evaluation.evaluate(
             self,
-            self._builder(),
+            self._cast(),
             env,
             episodes=episodes,
             deterministic=deterministic,
@@ -374,6 +368,8 @@ class Agent(keras.Model, metaclass=AgentType):
 
     def value(self, observation: Nest, *, action_mask: object = None) -> float:
         """The expected discounted return from one observation, in the environment's reward units."""
+        if self._has_central_critic():
+            raise ValueError("With `central_critic`, a value depends on the whole game, and not on one observation.")
         return float(self._ask(self._built_parts().policy.value, observation, action_mask))
 
     def action_values(self, observation: Nest, *, action_mask: object = None) -> np.ndarray:
@@ -429,8 +425,10 @@ class Agent(keras.Model, metaclass=AgentType):
             filepath: A path or a URL.
             training_state: False reads the weights alone, and leaves optimizers, counters and replay.
         """
-        with self._compiler.lock, self._unbuilt_on_failure(), self._given.kept_on_failure(self._compiler.forget):
-            self._checkpoints.load_weights(self, str(filepath), _checks.flag("training_state", training_state))
+        training_state = _checks.flag("training_state", training_state)
+        with self._loading(), container.opened(str(filepath), with_replay=training_state) as file:
+            self._checkpoints.check(self, file, training_state)
+            self._checkpoints.load(self, file, training_state)
 
     def export(self, filepath: str | os.PathLike[str], format: str = "tf_saved_model") -> None:
         """Writes the policy alone: raw observations in, actions for the environment out.
@@ -581,6 +579,9 @@ class Agent(keras.Model, metaclass=AgentType):
     def _actor_timeout(self) -> Callable[[], float] | None:
         return None
 
+    def _has_central_critic(self) -> bool:
+        return False
+
     # Making the parts.
 
     def _make_first_parts(self, seed: int) -> None:
@@ -611,11 +612,19 @@ class Agent(keras.Model, metaclass=AgentType):
         self._assignments.arguments, self._assignments.recording = dict(zip(names, args)) | kwargs, True
         for name, value in (assigned or {}).items():
             setattr(self, name, value)
-        if self.observation_space is not None and self.action_space is not None:
+        # A central critic has to see a game first.
+        if self.observation_space is not None and self.action_space is not None and not self._has_central_critic():
             self._build_for(Interface(self.observation_space, self.action_space), "the constructor")
 
-    def _builder(self) -> Builder:
-        return Builder(lambda: (self.observation_space, self.action_space), self._build_for)
+    def _cast(self) -> Cast:
+        return Cast({ALONE: self._as_member(lambda: True)}, {}, self._clock)
+
+    def _as_member(self, is_learning: Callable[[], bool]) -> Member:
+        builder = Builder(lambda: (self.observation_space, self.action_space), self._build_for)
+        central = self._has_central_critic()
+        return Member(
+            builder, self._parts is not None, is_learning, central, self._DEFAULT_NUM_ENVS, self._actor_timeout()
+        )
 
     def _build_for(self, theirs: Interface, source: str) -> Parts:
         """Builds the agent for these spaces, or checks that it was built for them."""
@@ -628,8 +637,13 @@ class Agent(keras.Model, metaclass=AgentType):
             ours = Interface(
                 theirs.observations.space if self.observation_space is None else self.observation_space,
                 theirs.actions.space if self.action_space is None else self.action_space,
+                theirs.central if self._has_central_critic() else None,
             )
             ours.require_match(theirs, source)
+            if self._has_central_critic() and ours.central is None:
+                raise ValueError(
+                    f"An agent with `central_critic` is built for a PettingZoo game, and not for {source}."
+                )
             self.check_actions(ours.actions)
             if self.use_action_mask is True and not ours.actions.discrete:
                 raise ValueError(f"`use_action_mask` applies to discrete actions. Received: {ours.actions.space}.")
@@ -652,7 +666,8 @@ class Agent(keras.Model, metaclass=AgentType):
 
     def _build_layers(self, interface: Interface) -> None:
         """Keras names a file's groups by the order of these, so that order is part of the format."""
-        self._interface, self._extras = interface, Extras(self.extras or {})
+        central = {} if interface.central is None else dict.fromkeys((CENTRAL, NEXT_CENTRAL), interface.central)
+        self._interface, self._extras = interface, Extras({**(self.extras or {}), **central})
         self.observation_space, self.action_space = interface.observations.space, interface.actions.space
         with self._compiler.devices.scope():
             codings = self._given.wire(interface, self.scale_images)
@@ -675,13 +690,15 @@ class Agent(keras.Model, metaclass=AgentType):
             noise_correlation=self.noise_correlation,
             is_warming_up=lambda: memory.is_warming_up(),
             variables=lambda: self.variables,
+            weights=lambda: self.weights,
         )
         clips = not (self._ON_POLICY or spec.interface.actions.discrete)
         policy = Policy(hooks, spec, states, scaling, self._clock, self._compiler, clips)
         memory: Memory = self._make_memory(policy, states, scaling, masking)
         self._queries = Queries(policy, masking, self._clock.user_rng)
         self._streams = Streams(policy, masking, self._queries if self._ON_POLICY else None)
-        self._parts = Parts(self._clock, policy, self._learner, memory, scaling, masking)
+        past = PastSelves(lambda: [np.array(weight) for weight in self.get_weights()])
+        self._parts = Parts(self._clock, policy, self._learner, memory, scaling, masking, past)
         return self._parts
 
     @contextlib.contextmanager
@@ -702,7 +719,14 @@ class Agent(keras.Model, metaclass=AgentType):
                 replay.store = None
             raise
 
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        with self._compiler.lock, self._unbuilt_on_failure(), self._given.kept_on_failure(self._compiler.forget):
+            yield
+
     def _built_parts(self) -> Parts:
+        if self._parts is None and self._has_central_critic():
+            raise ValueError("An agent with `central_critic` is built by its first game. Call `fit` first.")
         if self._parts is None:
             raise ValueError(
                 "The agent does not know its spaces yet. Call `fit` first, or pass `observation_space` and "
@@ -713,6 +737,8 @@ class Agent(keras.Model, metaclass=AgentType):
     def _own_loop_parts(self) -> Parts:
         if self._actor_timeout() is not None:
             raise ValueError("IMPALA collects its own steps. In a loop of your own, use A2C or PPO.")
+        if self._has_central_critic():
+            raise ValueError("A central critic reads the game itself. Train it with `fit`.")
         return self._built_parts()
 
     def _saved_parts(self) -> state.Contents | None:
@@ -721,7 +747,7 @@ class Agent(keras.Model, metaclass=AgentType):
         exclusions = DecayExclusions(self._learner.current_optimizers, lambda: self.weights)
         training: list[state.Stateful] = [self._clock, parts.memory, self._assignments, exclusions]
         weights: list[state.Stateful] = [parts.masking, self._learner.targets]
-        return state.Contents(self._interface, self._given.readings(), self._replay(), training, weights)
+        return state.Contents(self._interface, self._given.readings(), self._replay(), parts.past, training, weights)
 
     def _value_of_state(self, observation: Nest, state: Nest, mask: Tensor | None) -> Tensor:
         """`state_value`, which gets a recurrent state if it has a parameter for one."""
@@ -868,7 +894,7 @@ class Agent(keras.Model, metaclass=AgentType):
     def get_build_config(self) -> dict[str, Any] | None:
         if not self.built:
             return None
-        return {"spaces": [spaces.to_config(space) for space in (self.observation_space, self.action_space)]}
+        return {"spaces": [spaces.to_config(space) for space in self._interface.all_spaces]}
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         self._build_for(Interface(*map(spaces.from_config, config["spaces"])), "the file")

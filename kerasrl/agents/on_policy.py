@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+from gymnasium import spaces
 from keras import ops
 
 from kerasrl import _checks
@@ -12,6 +13,7 @@ from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.acting.policy import Policy
 from kerasrl.agents.agent import Agent, without_none
 from kerasrl.agents.settings import Scheduled, Setting, refuse_beside, takes_every_setting
+from kerasrl.envs.extras import CENTRAL, NEXT_CENTRAL
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.minibatches import RolloutHooks, RolloutSettings
 from kerasrl.learning.optimizers import Plan
@@ -19,6 +21,7 @@ from kerasrl.learning.rollouts import RolloutMemory
 from kerasrl.learning.scaling import Scaling
 from kerasrl.learning.sequences import step_through
 from kerasrl.networks.actor_critic import ActorCritic, Models
+from kerasrl.networks.central import CentralCritic
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Categorical, Distribution, Normal, generalized_advantages
 
@@ -32,6 +35,7 @@ class OnPolicyAgent(Agent):
         critic: From the observation to its value.
         network: In place of both: one model with the two outputs.
         recurrent_units: Gives the default actor and critic a GRU each, for tasks that need memory.
+        central_critic: In a game, lets the critic also see its `state()`, or else all players' observations.
         gae_lambda: 0 is one-step TD, and 1 is the whole return.
         entropy_weight: The bonus for an undecided policy. A number or a schedule.
         critic_weight: The critic's share of the loss.
@@ -43,6 +47,7 @@ class OnPolicyAgent(Agent):
     _ON_POLICY = True
 
     recurrent_units = Setting(_checks.optional(_checks.count), fixed=True)
+    central_critic = Setting(_checks.flag, fixed=True)
     gae_lambda = Setting(_checks.fraction)
     entropy_weight = Scheduled(_checks.non_negative)
     critic_weight = Setting(_checks.non_negative)
@@ -55,6 +60,7 @@ class OnPolicyAgent(Agent):
         critic: keras.Model | None = None,
         network: keras.Model | None = None,
         recurrent_units: int | None = None,
+        central_critic: bool = False,
         gae_lambda: float = 0.95,
         entropy_weight: Schedule = 0.0,
         critic_weight: float = 0.5,
@@ -63,7 +69,8 @@ class OnPolicyAgent(Agent):
         super().__init__(**{"rollout_steps": 128, "activation": "tanh", **kwargs})
         for name, model in (("actor", actor), ("critic", critic), ("network", network)):
             self.accept_network(name, model)
-        self.recurrent_units, self.gae_lambda = recurrent_units, gae_lambda
+        self.recurrent_units, self.central_critic, self.gae_lambda = recurrent_units, central_critic, gae_lambda
+        self._central: CentralCritic | None = None
         self.entropy_weight, self.critic_weight = entropy_weight, critic_weight
         self._actor_critic = ActorCritic(lambda: Models(self.actor, self.critic, self.network), self._given)
         shaping = {"encoder": self.encoder, "hidden_units": self.hidden_units}
@@ -79,11 +86,13 @@ class OnPolicyAgent(Agent):
         if not actions.discrete:
             initial = keras.initializers.Constant(-0.5)
             self.log_stddev = self.add_weight(shape=actions.shape, initializer=initial, name="log_stddev")
+        if (central := self._interface.central) is not None:
+            self._central = CentralCritic(self._factory, spaces.flatdim(central))
 
     @property
     def policy_variables(self) -> list[keras.Variable]:
         """The trainable variables of the actor and the critic."""
-        models = [model for model in (self.network, self.actor, self.critic) if model is not None]
+        models = [model for model in (self.network, self.actor, self.critic, self._central) if model is not None]
         variables = [variable for model in models for variable in model.trainable_variables]
         variables += [self.log_stddev] if not self.action_layout.discrete and self.log_stddev.trainable else []
         return list({id(variable): variable for variable in variables}.values())
@@ -100,7 +109,8 @@ class OnPolicyAgent(Agent):
                 "With `network` or `recurrent_units`, actor and critic are one model. Pass one `optimizer`."
             )
         # A shared trunk goes with the actor, and gets the gradients of both losses.
-        critics = {id(v) for v in self.critic.variables} - {id(v) for v in self.actor.variables}
+        values = self.critic.variables + ([] if self._central is None else self._central.variables)
+        critics = {id(v) for v in values} - {id(v) for v in self.actor.variables}
         return {
             f"{role}_optimizer": (
                 self.make_policy_optimizer(),
@@ -160,6 +170,10 @@ class OnPolicyAgent(Agent):
 
     def policy_and_value(self, data: Batch) -> tuple[Distribution, Tensor]:
         """The present policy and values for a batch, with one pass through what actor and critic share."""
+        policy, value = self._policy_and_own_value(data)
+        return policy, value if self._central is None else value + self._central(data["observation"], data[CENTRAL])
+
+    def _policy_and_own_value(self, data: Batch) -> tuple[Distribution, Tensor]:
         time = data["weight"].shape[1] if len(data["weight"].shape) > 1 else None
         if self._has_own_steps():
             with self._actor_critic.one_pass(training=True):
@@ -185,6 +199,18 @@ class OnPolicyAgent(Agent):
         with self._actor_critic.one_pass():
             return self._step_and_value(observation, state, mask)[:2]
 
+    def _prepare_with_central_values(self, data: Batch) -> Batch:
+        if self._central is None:
+            return self.prepare_rollout(data)
+        following = self._central(data["next_observation"], data[NEXT_CENTRAL])
+        if self.learns_from_unrolls:
+            return self.prepare_rollout({**data, "final_value": data["final_value"] + following})
+        value = data["value"] + self._central(data["observation"], data[CENTRAL])
+        return self.prepare_rollout({**data, "value": value, "next_value": data["next_value"] + following})
+
+    def _has_central_critic(self) -> bool:
+        return bool(self.central_critic)
+
     def _actor_timeout(self) -> Callable[[], float] | None:
         return (lambda: self.actor_timeout) if self.learns_from_unrolls else None
 
@@ -197,5 +223,8 @@ class OnPolicyAgent(Agent):
         return self._compiler.cached(RolloutSettings, read)
 
     def _make_memory(self, policy: Policy, states: StateLayout, scaling: Scaling, masking: Masking) -> RolloutMemory:
-        hooks = RolloutHooks(self._settings, self._evaluate_steps, self.prepare_rollout, self.plan_minibatches)
-        return RolloutMemory(hooks, policy.state_values, policy.spec, states, self._learner, scaling, masking)
+        if self.central_critic and self._central is None:
+            raise ValueError("`central_critic` needs `build_networks` to call `super().build_networks()`.")
+        prepare, central = self._prepare_with_central_values, None if self._central is None else self._central.moments
+        hooks = RolloutHooks(self._settings, self._evaluate_steps, prepare, self.plan_minibatches)
+        return RolloutMemory(hooks, policy.state_values, policy.spec, states, self._learner, scaling, masking, central)

@@ -10,6 +10,8 @@ import keras
 
 from kerasrl import _checks
 from kerasrl._types import Nest
+from kerasrl.envs.games.roster import is_game
+from kerasrl.envs.games.versus import Versus
 from kerasrl.envs.global_seeds import own_global_randomness
 from kerasrl.envs.make import is_instance
 
@@ -26,8 +28,8 @@ class RecordVideo(keras.callbacks.Callback):
     ```
 
     Args:
-        env: A Gymnasium id, or an environment with `render_mode="rgb_array"`, or a function that makes
-            one. Not the one that is training.
+        env: A Gymnasium id, or an environment or a game with `render_mode="rgb_array"`, or a function
+            that makes one, or a `Versus` of such a game. Not the one that is training.
         folder: Where the films go.
         every: Epochs between films.
         max_episode_steps: The most steps in a film.
@@ -38,11 +40,12 @@ class RecordVideo(keras.callbacks.Callback):
         self._imageio = _checks.require("imageio.v2", "video", "RecordVideo")
         _checks.require("imageio_ffmpeg", "video", "RecordVideo")
         self.env, self.folder = env, Path(folder)
+        self._source = env.game if isinstance(env, Versus) else env
         self.every = _checks.count("every", every)
         self.max_episode_steps = _checks.count("max_episode_steps", max_episode_steps)
 
     def on_train_begin(self, logs: object = None) -> None:
-        env = self.env
+        env = self._source
         if not is_instance(env):
             env = gymnasium.make(env, render_mode="rgb_array") if isinstance(env, str) else env()
         if (mode := getattr(env, "render_mode", None)) != "rgb_array":
@@ -56,12 +59,12 @@ class RecordVideo(keras.callbacks.Callback):
         rate = getattr(self._env, "metadata", {}).get("render_fps") or 30
         path = self.folder / f"epoch-{epoch + 1:04d}.mp4"
         with self._imageio.get_writer(path, fps=rate, macro_block_size=2) as film, own_global_randomness(0):
-            self.model.evaluate(
-                _Filming(self._env, film.append_data), 1, max_episode_steps=self.max_episode_steps, seed=0, verbose=0
-            )
+            env: object = (_FilmingGame if is_game(self._env) else _Filming)(self._env, film.append_data)
+            env = Versus(env, self.env.opponent) if isinstance(self.env, Versus) else env
+            self.model.evaluate(env, 1, max_episode_steps=self.max_episode_steps, seed=0, verbose=0)
 
     def on_train_end(self, logs: object = None) -> None:
-        if self._env is not self.env:
+        if self._env is not self._source:
             self._env.close()
 
 
@@ -73,4 +76,19 @@ class _Filming(gymnasium.Wrapper):
     def step(self, action: Nest) -> tuple[Nest, SupportsFloat, bool, bool, dict[str, object]]:
         result = self.env.step(action)
         self._add_frame(self.env.render())
+        return result
+
+
+class _FilmingGame:
+    def __init__(self, env: Any, add_frame: Callable[[object], None]) -> None:
+        self.env, self._add_frame = env, add_frame
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def step(self, action: Nest) -> object:
+        result = self.env.step(action)
+        # None only takes out a player who is done.
+        if action is not None:
+            self._add_frame(self.env.render())
         return result

@@ -15,13 +15,23 @@ _FLOATS = (float, int, np.float64, np.float32)
 
 
 class Interface:
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    """`central` is the space of what a central critic sees, if there is one."""
+
+    def __init__(
+        self, observation_space: spaces.Space, action_space: spaces.Space, central: spaces.Space | None = None
+    ) -> None:
+        self.central = central
         self.observations = Observations(observation_space)
         self.actions = describe_actions(action_space)
         self.leaves = self.observations.leaves
         paths = [leaf.path for leaf in self.leaves]
         # Where a Dict observation carries its own mask.
         self.mask_leaf = paths.index(("action_mask",)) if ("action_mask",) in paths else None
+
+    @property
+    def all_spaces(self) -> list[spaces.Space]:
+        """The arguments that make it again."""
+        return [self.observations.space, self.actions.space, *([] if self.central is None else [self.central])]
 
     def zeros(self, batch: tuple[int, ...], masked: bool) -> Frame:
         leaves = tuple([np.zeros(batch + leaf.shape, leaf.dtype) for leaf in self.leaves])
@@ -56,6 +66,8 @@ class Interface:
             kind, ours, theirs = "observation", self.observations.space, other.observations.space
         elif self.actions.space != other.actions.space:
             kind, ours, theirs = "action", self.actions.space, other.actions.space
+        elif None not in (self.central, other.central) and self.central != other.central:
+            kind, ours, theirs = "central critic's", self.central, other.central
         else:
             return
         raise ValueError(

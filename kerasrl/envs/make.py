@@ -6,6 +6,9 @@ import gymnasium
 
 from kerasrl.envs.claims import close_unclaimed
 from kerasrl.envs.environment import Env, is_instance, vector_size
+from kerasrl.envs.games.pool import Games, LocalGames
+from kerasrl.envs.games.roster import is_game
+from kerasrl.envs.games.versus import Versus
 from kerasrl.envs.interface import Interface
 from kerasrl.envs.local import LocalPool
 from kerasrl.envs.pool import Pool
@@ -24,9 +27,11 @@ def make_pool(
     default_num_envs: int,
     max_steps: int | None,
     default_copies: int | None = None,
-) -> Pool:
-    """`default_copies` replaces `default_num_envs` for a `TensorEnv`."""
-    if is_tensor_env(first := make()):
+) -> Pool | Games | Versus:
+    """`default_copies` replaces `default_num_envs` for a `TensorEnv`. A `Versus` makes its own copies."""
+    if isinstance(first := make(), Versus):
+        return first
+    if is_tensor_env(first):
         return tensor_pool(first, num_envs or default_copies or default_num_envs, max_steps)
     envs = [_checked(first)]
     try:
@@ -44,8 +49,10 @@ def make_pool(
         raise
 
 
-def pool_of(envs: list[Env], fallback: Fallback, max_steps: int | None, owned: bool) -> Pool:
+def pool_of(envs: list[Env], fallback: Fallback, max_steps: int | None, owned: bool) -> Pool | Games:
     env = envs[0]
+    if is_game(env):
+        return LocalGames(envs, owned)
     prefix = "single_" if vector_size(env) else ""
     if not prefix and hasattr(env, "step_async"):
         raise TypeError(

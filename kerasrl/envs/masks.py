@@ -3,6 +3,7 @@
 Those are never used on a guess: `legal_actions` may hold indices or flags, and a `mask` may mark the illegal ones.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -44,11 +45,16 @@ def read_masks(env: object) -> object:
     return masks() if callable(masks) else masks
 
 
+def find_unread_mask(env: object, info: Info, interface: Interface, rows: int = 1) -> str | None:
+    """Where an environment in which no mask was found seems to have one."""
+    width = interface.actions.width
+    places = _in_info(info, "info", width * rows), _in_layers(env, width)
+    return next(itertools.chain(*places, _in_space(interface.observations.space, "observation", width)), None)
+
+
 def unread_mask_warning(env: object, info: Info, interface: Interface, rows: int = 1) -> str | None:
     """What to tell the user of an environment in which no mask was found, if it seems to have one."""
-    width = interface.actions.width
-    place = next(_in_info(info, "info", width * rows), None) or next(_in_layers(env, width), None)
-    if place is None:
+    if (place := find_unread_mask(env, info, interface, rows)) is None:
         return None
     return (
         f"The environment's {place} looks like an action mask, but the agent does not read it, and may take illegal "

@@ -1,13 +1,34 @@
-"""From whatever a user passes as `env` to a pool."""
+"""From whatever a user passes as `env` to a pool of environments, or of games."""
 
-from kerasrl.envs.actors import ActorPool, maker_of
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kerasrl.envs.actors import ActorPool
+from kerasrl.envs.crew import Crew, maker_of
 from kerasrl.envs.environment import is_instance, vector_size
+from kerasrl.envs.games.pool import Games
+from kerasrl.envs.games.remote import RemoteGames
+from kerasrl.envs.games.versus import Versus
 from kerasrl.envs.make import Fallback, make_pool, pool_of, tensor_pool
 from kerasrl.envs.pool import Pool
 from kerasrl.envs.ray import RayVectorEnv
-from kerasrl.envs.server import Recipe
+from kerasrl.envs.server import Opened, Recipe
 from kerasrl.envs.tensor_env import TensorEnv, is_tensor_env
 from kerasrl.envs.workers import Worker
+
+
+class Contest(NamedTuple):
+    """Open games, and the opponent if they came in a `Versus`."""
+
+    games: Games
+    opponent: object = None
+
+    def __enter__(self) -> "Contest":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.games.close()
 
 
 def open_pool(
@@ -19,8 +40,35 @@ def open_pool(
     workers: int = 0,
     max_steps: int | None = None,
     default_copies: int | None = None,
-) -> Pool:
+) -> Pool | Contest:
     """`default_copies` replaces `default_num_envs` for a `TensorEnv`, whose copies cost almost nothing."""
+    open_any: Callable[[object], Pool | Games | Versus] = functools.partial(
+        _open,
+        fallback=fallback,
+        num_envs=num_envs,
+        default_num_envs=default_num_envs,
+        workers=workers,
+        max_steps=max_steps,
+        default_copies=default_copies,
+    )
+    opened = env if isinstance(env, Versus) else open_any(env)
+    if not isinstance(opened, Versus):
+        return Contest(opened) if isinstance(opened, Games) else opened
+    if not isinstance(games := open_any(opened.game), Games):
+        games.close()
+        raise TypeError(f"Expected the `game` of a `Versus` to make a PettingZoo game. Received: {opened.game!r:.200}.")
+    return Contest(games, opened.opponent)
+
+
+def _open(
+    env: object,
+    fallback: Fallback,
+    num_envs: int | None,
+    default_num_envs: int,
+    workers: int,
+    max_steps: int | None,
+    default_copies: int | None,
+) -> Pool | Games | Versus:
     if workers and (is_tensor_env(env) or (isinstance(env, type) and issubclass(env, TensorEnv))):
         raise ValueError(
             "All copies of a TensorEnv run in one compiled call. Leave out `workers`, and raise `num_envs`."
@@ -42,6 +90,8 @@ def open_pool(
             f"makes one. Received: {env!r:.200}."
         )
     make = maker_of(env, max_steps)
-    if workers:
-        return ActorPool(Worker, Recipe(make, num_envs or max(default_num_envs, workers), fallback, max_steps), workers)
-    return make_pool(make, fallback, num_envs, default_num_envs, max_steps, default_copies)
+    if not workers:
+        return make_pool(make, fallback, num_envs, default_num_envs, max_steps, default_copies)
+    crew = Crew(Worker, Recipe(make, num_envs or max(default_num_envs, workers), fallback, max_steps), workers)
+    opened = crew.start()
+    return ActorPool(crew, opened) if isinstance(opened, Opened) else RemoteGames(crew, opened)

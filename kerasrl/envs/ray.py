@@ -17,10 +17,11 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 # Not `from kerasrl import _checks`, which would load Keras in an actor.
 from kerasrl._checks import count, require
-from kerasrl.envs.actors import Actor, ActorFailed, ActorPool, maker_of
+from kerasrl.envs.actors import ActorPool
+from kerasrl.envs.crew import Actor, ActorFailed, Crew, maker_of
 from kerasrl.envs.environment import Info
 from kerasrl.envs.observations import BadValue
-from kerasrl.envs.server import Answer, Call, Recipe, encode
+from kerasrl.envs.server import Answer, Call, Opened, Recipe, encode
 
 # How long an actor has to finish a step that nobody wants any more, or to close its environments.
 _GRACE_SECONDS = 5.0
@@ -67,8 +68,8 @@ class RayVectorEnv(VectorEnv):
         # Which environments the next step resets. None until there are episodes to go on with.
         self._ended: np.ndarray | None = None
         # Under a vector wrapper, this is where an agent finds the masks.
-        self._pool.request(0, "has_mask_method")
-        if self._pool.result(0):
+        self._pool.crew.request(0, "has_mask_method")
+        if self._pool.crew.result(0):
             self.action_masks = lambda: self._pool.call([Call("action_masks")] * self.num_envs)
 
     def reset(
@@ -110,8 +111,8 @@ class RayVectorEnv(VectorEnv):
     def close_extras(self, **kwargs: object) -> None:
         """Closes the environments and ends the actors. The cluster, and the connection to it, stay."""
         with contextlib.suppress(ConnectionError):
-            self._pool.drain(self._pool.busy)
-        self._pool.stop()
+            self._pool.drain(self._pool.crew.busy)
+        self._pool.crew.stop()
 
     def lend(self, max_steps: int | None) -> ActorPool:
         """The actors, for `fit` or `evaluate` to drive until it closes the pool."""
@@ -144,45 +145,49 @@ class _ClusterPool(ActorPool):
 
     def __init__(self, recipe: Recipe, workers: int) -> None:
         self.lent = False
-        super().__init__(lambda: _RayActor(_choose_node(self.actors)), recipe, workers)
+        self.crew = Crew(lambda: _RayActor(_choose_node(self.crew.actors)), recipe, workers)
+        if not isinstance(opened := self.crew.start(), Opened):
+            self.crew.stop()
+            raise ValueError("RayVectorEnv holds environments of one player. For a game, pass `workers` to `fit`.")
+        super().__init__(self.crew, opened)
 
     def close(self) -> None:
         self.lent = False
 
     def revive(self, max_steps: int | None) -> None:
         """Forgets the last user, and replaces the actors that have died or hang since."""
-        everyone = set(range(len(self.actors)))
+        everyone = set(range(len(self.crew.actors)))
         self.info_keys, self.step_keys = None, ()
-        for recipe in self.recipes:
+        for recipe in self.crew.recipes:
             recipe.max_steps = max_steps
-        self.drain(self.busy)
-        idle = everyone - self.busy
+        self.drain(self.crew.busy)
+        idle = everyone - self.crew.busy
         for index in idle:
-            self.request(index, "limit", max_steps)
+            self.crew.request(index, "limit", max_steps)
         answers = self.drain(idle)
         lost = sorted(everyone - answers.keys())
         for index in lost:
             warnings.warn(f"Actor {index} is being replaced. It has died or does not answer.", stacklevel=1)
             self.replace(index)
-            self.request(index, "open", self.recipes[index])
-        answers |= {index: self.result(index).time_limited for index in lost}
+            self.crew.request(index, "open", self.crew.recipes[index])
+        answers |= {index: self.crew.result(index).time_limited for index in lost}
         self.time_limited = bool(answers[0])
 
     def drain(self, indices: Iterable[int]) -> dict[int, object]:
         """The results of those actors that succeed soon. Those that do not answer stay busy."""
-        waiting, answers = {self.actors[index]: index for index in indices}, {}
+        waiting, answers = {self.crew.actors[index]: index for index in indices}, {}
         deadline = time.monotonic() + _GRACE_SECONDS
         while waiting and (left := deadline - time.monotonic()) > 0:
-            for index in map(waiting.pop, self.actors[0].wait(list(waiting), left)):
+            for index in map(waiting.pop, self.crew.actors[0].wait(list(waiting), left)):
                 with contextlib.suppress(ActorFailed, BadValue):
-                    answers[index] = self.result(index)
+                    answers[index] = self.crew.result(index)
         return answers
 
     def call(self, calls: Sequence[Call]) -> list[Any]:
         """Calls one method of each environment."""
-        for index, span in enumerate(self.spans):
-            self.request(index, "call", [calls[row] for row in span])
-        return [result for index in range(len(self.spans)) for result in self.result(index)]
+        for index, span in enumerate(self.crew.spans):
+            self.crew.request(index, "call", [calls[row] for row in span])
+        return [result for index in range(len(self.crew.spans)) for result in self.crew.result(index)]
 
 
 class _RayActor(Actor):

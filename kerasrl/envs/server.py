@@ -1,4 +1,4 @@
-"""An actor's side: a few environments, and no model. It answers the requests of an `ActorPool`."""
+"""An actor's side: a few environments, and no model. It answers the requests of a `Crew`."""
 
 import pickle
 import random
@@ -12,6 +12,10 @@ import numpy as np
 
 from kerasrl.envs.environment import attribute
 from kerasrl.envs.frame import Frame
+from kerasrl.envs.games.game import Turn
+from kerasrl.envs.games.pool import LocalGames, Move, Reset
+from kerasrl.envs.games.roster import Roster
+from kerasrl.envs.games.versus import Versus
 from kerasrl.envs.local import LocalPool
 from kerasrl.envs.make import Fallback, make_pool
 from kerasrl.envs.masks import read_masks
@@ -68,7 +72,7 @@ class Answer(NamedTuple):
 def encode(method: str, *arguments: object) -> bytes:
     """A request, for `Server.answer`."""
     try:
-        return (pickle if method == "step" else cloudpickle).dumps((method, *arguments))
+        return (pickle if method in ("step", "play") else cloudpickle).dumps((method, *arguments))
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"The `env` function cannot be sent to a worker: {error}. Let it open files and connections "
@@ -78,6 +82,7 @@ def encode(method: str, *arguments: object) -> bytes:
 
 class Server:
     _pool: LocalPool
+    _games: LocalGames
 
     def __init__(self) -> None:
         self.shared: Sequence[np.ndarray] | None = None
@@ -97,9 +102,14 @@ class Server:
         except (TypeError, pickle.PicklingError) as error:
             return pickle.dumps(Answer("failed", f"An info cannot be sent from the worker: {error}"))
 
-    def open(self, recipe: Recipe) -> Opened:
+    def open(self, recipe: Recipe) -> Opened | Roster:
         unpack_registry(recipe.registry)
         pool = make_pool(recipe.make, recipe.fallback, recipe.count, 1, recipe.max_steps)
+        if isinstance(pool, Versus):
+            raise ValueError("Opponents act in the main process. Pass the `Versus` itself, and a function to it.")
+        if isinstance(pool, LocalGames):
+            self._games, pool.show_warning = pool, self._warnings.append
+            return pool.roster
         if not isinstance(pool, LocalPool):
             pool.close()
             raise ValueError("With `workers`, `env` must make one environment, and this makes a vector or a TensorEnv.")
@@ -110,9 +120,7 @@ class Server:
     def reset(self, seed: int, use_masks: bool, recipe: Recipe | None = None) -> Reply:
         if recipe is not None:
             self.open(recipe)
-        # For environments that draw from the global generators.
-        np.random.seed(seed)
-        random.seed(seed)
+        _seed_global_generators(seed)
         self._pool.use_masks = use_masks
         return Reply(self._deliver(self._pool.reset(seed)), self._pool.masked, self._take_warnings())
 
@@ -128,6 +136,18 @@ class Server:
             for end in step.ends:
                 end.info = _only(end.info, [*keys, *step_keys])
         return Reply(self._deliver(step.frame), self._pool.masked, self._take_warnings(), step.reward, step.ends, infos)
+
+    def play(self, moves: Sequence[Move], keys: Sequence[str] | None) -> tuple[list[list[Turn]], list[str]]:
+        """The turns of each game, with only these `keys` of their infos, and any warnings."""
+        if isinstance(first := moves[0], Reset) and first.seed is not None:
+            _seed_global_generators(first.seed)
+        results = self._games.play(moves)
+        if keys is not None:
+            results = [[turn._replace(info=_only(turn.info, keys)) for turn in turns] for turns in results]
+        return results, self._take_warnings()
+
+    def ask_games(self, method: str, arguments: tuple[object, ...]) -> object:
+        return getattr(self._games, method)(*arguments)
 
     def limit(self, max_steps: int | None) -> bool:
         """Gives the same environments a new time limit, and says whether their episodes are known to end."""
@@ -150,10 +170,9 @@ class Server:
         return attribute(self._pool.envs[0], "action_masks") is not None
 
     def close(self) -> None:
-        if hasattr(self, "_pool"):
-            self._pool.close()
-            # A native simulator may complain if it is still referred to when the process ends.
-            del self._pool
+        # A native simulator may complain if it is still referred to when the process ends.
+        for name in vars(self).keys() & {"_pool", "_games"}:
+            vars(self).pop(name).close()
 
     def _take_warnings(self) -> list[str]:
         taken = self._warnings[:]
@@ -166,6 +185,12 @@ class Server:
         for array, value in zip(self.shared, frame.arrays):
             array[:] = value
         return None
+
+
+def _seed_global_generators(seed: int) -> None:
+    """For environments that draw from them."""
+    np.random.seed(seed)
+    random.seed(seed)
 
 
 def _only(info: Mapping[str, object], keys: Sequence[str]) -> dict[str, object]:

@@ -5,7 +5,8 @@ import warnings
 
 import numpy as np
 
-from kerasrl.envs.actors import ActorFailed, ActorPool
+from kerasrl.envs.actors import ActorPool
+from kerasrl.envs.crew import ActorFailed
 from kerasrl.envs.pool import Ids, Step
 from kerasrl.envs.server import Reply
 
@@ -30,37 +31,37 @@ class Supervisor:
     def __init__(self, pool: ActorPool, timeout: float, rng: np.random.Generator) -> None:
         self._pool, self.timeout, self._rng = pool, timeout, rng
         self._deadlines: dict[int, float] = {}
-        self._steps, self._failures = [0] * len(pool.actors), [0] * len(pool.actors)
-        self._failed_starts = [0] * len(pool.actors)
+        self._steps, self._failures = [0] * len(pool.crew.actors), [0] * len(pool.crew.actors)
+        self._failed_starts = [0] * len(pool.crew.actors)
         self.restarts = 0
 
     def send(self, ids: Ids, actions: np.ndarray) -> None:
         self._pool.send(ids, actions)
-        for index in self._pool.busy - self._deadlines.keys():
+        for index in self._pool.crew.busy - self._deadlines.keys():
             self._deadlines[index] = time.monotonic() + self.timeout
 
     def recv(self) -> Step | None:
         pool, replies = self._pool, dict[int, Reply]()
-        waiting = {index: pool.actors[index] for index in sorted(pool.busy)}
+        waiting = {index: pool.crew.actors[index] for index in sorted(pool.crew.busy)}
         now = time.monotonic()
-        ready = pool.actors[0].wait(list(waiting.values()), _POLL_SECONDS)
+        ready = pool.crew.actors[0].wait(list(waiting.values()), _POLL_SECONDS)
         for index, actor in waiting.items():
             if actor in ready:
                 try:
-                    replies[index] = pool.result(index)
+                    replies[index] = pool.crew.result(index)
                 except ActorFailed as error:
                     self._replace(index, str(error))
                 else:
-                    self._steps[index] += len(pool.spans[index])
+                    self._steps[index] += len(pool.crew.spans[index])
                     del self._deadlines[index]
             elif now > self._deadlines[index]:
                 late = f"Actor {index} did not answer within `actor_timeout`, {self.timeout:g} seconds."
                 self._replace(index, late if actor.started() else f"Actor {index} found no machine to start on.")
-        return pool.merge(replies, np.concatenate([pool.spans[index] for index in replies])) if replies else None
+        return pool.merge(replies, np.concatenate([pool.crew.spans[index] for index in replies])) if replies else None
 
     def _replace(self, index: int, reason: str) -> None:
         pool = self._pool
-        if pool.actors[index].started():
+        if pool.crew.actors[index].started():
             self._failed_starts[index] = 0
             self._failures[index] = 1 + (self._failures[index] if self._steps[index] < _HEALTHY_STEPS else 0)
         else:
@@ -71,7 +72,7 @@ class Supervisor:
             raise ActorFailed(f"Actor {index} did not start {_MAX_FAILED_STARTS} times in a row. {reason}")
         warnings.warn(f"Actor {index} is being replaced. {reason}", stacklevel=1)
         pool.replace(index)
-        pool.request(index, "reset", int(self._rng.integers(2**30)), pool.use_masks, pool.recipes[index])
+        pool.crew.request(index, "reset", int(self._rng.integers(2**30)), pool.use_masks, pool.crew.recipes[index])
         self._deadlines[index] = time.monotonic() + max(self.timeout, _START_SECONDS)
         self._steps[index] = 0
         self.restarts += 1

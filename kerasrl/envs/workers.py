@@ -21,7 +21,7 @@ from typing import Self
 
 import numpy as np
 
-from kerasrl.envs.actors import Actor, ActorFailed
+from kerasrl.envs.crew import Actor, ActorFailed
 from kerasrl.envs.interface import Interface
 from kerasrl.envs.server import Answer, encode
 from kerasrl.envs.worker_loop import ArrayLayout, map_frame

@@ -10,7 +10,7 @@ from keras.callbacks import BackupAndRestore, Callback, EarlyStopping, ModelChec
 from kerasrl.backend import private
 from kerasrl.fitting import monitors
 from kerasrl.saving import checkpoint, files
-from kerasrl.saving.checkpoint import Checkpoints, SavedPosition
+from kerasrl.saving.checkpoint import RunFiles, SavedPosition
 
 SAVERS = (BackupAndRestore, ModelCheckpoint)
 
@@ -42,7 +42,7 @@ class Position:
 
 
 @contextlib.contextmanager
-def prepared(checkpoints: Checkpoints, callbacks: list[Callback]) -> Iterator[list[Callback]]:
+def prepared(checkpoints: RunFiles, callbacks: list[Callback]) -> Iterator[list[Callback]]:
     """The callbacks to run, with any backup last, so that it holds what the others made of its epoch."""
     backups = [callback for callback in callbacks if isinstance(callback, BackupAndRestore)]
     others = [callback for callback in callbacks if not isinstance(callback, BackupAndRestore)]
@@ -78,7 +78,7 @@ def _without_placeholders(filepath: str) -> str:
     return f"{known}0.keras" if placeholder else filepath
 
 
-def _stand_in(checkpoints: Checkpoints, url: str, stack: contextlib.ExitStack) -> str:
+def _stand_in(checkpoints: RunFiles, url: str, stack: contextlib.ExitStack) -> str:
     """A local path for Keras to make folders at. What the agent saves there goes to the URL."""
     scheme, rest = url.split("://", 1)
     root = stack.enter_context(tempfile.TemporaryDirectory()) + "/"
@@ -90,7 +90,7 @@ def _stand_in(checkpoints: Checkpoints, url: str, stack: contextlib.ExitStack) -
 class _RemoteBackup(BackupAndRestore):
     """Stands in for a `BackupAndRestore` on a URL, which Keras can reach only through TensorFlow's plug-ins."""
 
-    def __init__(self, checkpoints: Checkpoints, original: BackupAndRestore, stack: contextlib.ExitStack) -> None:
+    def __init__(self, checkpoints: RunFiles, original: BackupAndRestore, stack: contextlib.ExitStack) -> None:
         self._url = _backup_file(original)
         folder = _stand_in(checkpoints, str(original.backup_dir), stack)
         super().__init__(folder, original.save_freq, delete_checkpoint=original.delete_checkpoint)

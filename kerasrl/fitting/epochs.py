@@ -3,6 +3,7 @@
 import contextlib
 import math
 import warnings
+from collections.abc import Mapping
 
 import keras
 from keras.callbacks import BackupAndRestore, Callback, History, TerminateOnNaN
@@ -14,9 +15,9 @@ from kerasrl.fitting.hooks import Hooks
 from kerasrl.fitting.interrupts import Interrupts
 from kerasrl.fitting.logs import EpochLogs
 from kerasrl.fitting.loops import Listeners, Loop
-from kerasrl.fitting.parts import Parts
+from kerasrl.fitting.parts import Parts, metrics_of
 from kerasrl.fitting.progress import Progress
-from kerasrl.saving.checkpoint import Checkpoints
+from kerasrl.saving.checkpoint import RunFiles
 
 
 class Epochs:
@@ -25,14 +26,15 @@ class Epochs:
     def __init__(
         self,
         model: keras.Model,
-        parts: Parts,
+        members: Mapping[str, Parts],
         loop: Loop,
         validation: Validation | None,
         hooks: Hooks,
         logs: EpochLogs,
-        checkpoints: Checkpoints,
+        checkpoints: RunFiles,
     ) -> None:
-        self._model, self._parts, self._loop, self._validation = model, parts, loop, validation
+        self._model, self._members, self._loop, self._validation = model, members, loop, validation
+        self._learners = [parts.learner for parts in members.values()]
         self._hooks, self._logs, self._checkpoints = hooks, logs, checkpoints
         self._position = backup.Position(hooks.callbacks)
         self._interrupts = Interrupts()
@@ -43,23 +45,24 @@ class Epochs:
         """`complete` says whether the keys of `train_step` are known."""
         callbacks = self._hooks.callbacks
         monitors.check_monitors(callbacks, self._logs.values, complete)
-        monitors.choose_modes(callbacks, self._parts.learner.metrics)
+        monitors.choose_modes(callbacks, metrics_of(self._members))
         # Until they are, a monitor may name one that has yet to appear.
         for monitor in () if complete else map(monitors.monitor_of, callbacks):
             if monitor and monitor.endswith("loss"):
                 self._logs.values.setdefault(monitor, math.nan)
 
     def run(self, budget: Budget, initial_epoch: int, verbose: int | str) -> None:
-        position, learner = self._position, self._parts.learner
+        position = self._position
         position.epoch, position.spent = initial_epoch, budget.spent_after(initial_epoch)
         tuners.check_hyperband(self._hooks.callbacks, budget)
         with contextlib.ExitStack() as stack:
             stack.callback(self._hooks.undo_swaps)
             stack.callback(setattr, self._checkpoints, "position", None)
             self._begin()
-            if learner.optimizers is not None:
-                # A run that begins averages its own weights, and not those from before an edit.
-                learner.optimizers.follow_weights(restart=not (position.epoch or position.spent))
+            for learner in self._learners:
+                if learner.optimizers is not None:
+                    # A run that begins averages its own weights, and not those from before an edit.
+                    learner.optimizers.follow_weights(restart=not (position.epoch or position.spent))
             self._spent, resumed = position.spent, budget.resumed(position.epoch, position.spent)
             stack.enter_context(self._interrupts)
             progress = stack.enter_context(contextlib.closing(Progress(verbose, budget.steps, self._spent)))
@@ -70,11 +73,14 @@ class Epochs:
                     break
                 self._model.reset_metrics()
                 self._hooks.each("on_epoch_begin", epoch, {})
-                with learner.training():
+                with contextlib.ExitStack() as training:
+                    for learner in self._learners:
+                        training.enter_context(learner.training())
                     self._run_cycles(resumed.spent_after(epoch + 1), progress)
                 logs = self._end_epoch(epoch, epochs, progress)
             self._loop.close()
-            learner.finish()
+            for learner in self._learners:
+                learner.finish()
             for callback in self._hooks.callbacks:
                 # It would delete the backup, which is the way back from a divergence.
                 if not (self._diverged and isinstance(callback, BackupAndRestore)):
@@ -99,7 +105,7 @@ class Epochs:
 
     def _run_cycles(self, goal: int, progress: Progress) -> None:
         """At least one, and then until `goal` steps are spent."""
-        logs, learner = self._logs, self._parts.learner
+        logs = self._logs
         starters = self._hooks.watching("on_train_batch_begin", "on_batch_begin")
         enders = self._hooks.watching("on_train_batch_end", "on_batch_end")
         has_listeners = starters or enders or self._hooks.extra("on_env_step") or self._hooks.extra("on_episode_end")
@@ -108,13 +114,14 @@ class Epochs:
         while batch == 0 or (self._spent < goal and not self._model.stop_training):
             for callback in starters:
                 callback.on_train_batch_begin(batch, {})
-            if has_listeners:
+            for learner in self._learners if has_listeners else ():
                 learner.follow_edits()
             cycle = self._loop.cycle(self._interrupts, goal - self._spent)
             logs.add_cycle(cycle)
             self._spent += cycle.steps
-            if cycle.report is not None and cycle.report.diverged:
-                self._stop_diverged()
+            for name, report in cycle.reports.items():
+                if report.diverged:
+                    self._stop_diverged(name)
             if progress.advance(self._spent):
                 progress.show(logs.read())
             if enders:
@@ -133,7 +140,7 @@ class Epochs:
         last = epoch + 1 == epochs or self._model.stop_training
         owed = last and any(key.startswith("val_") for key in self._worst_scores.keys() & logs.unmeasured())
         if validation and (validation.is_due(epoch) or owed) and not self._diverged:
-            logs.add_validation(validation.run(self._parts, self._hooks))
+            logs.add_validation(validation.run(self._hooks))
         values = logs.read()
         stale, unmeasured = logs.values.keys() - logs.fresh, logs.unmeasured()
         self._position.epoch, self._position.spent = epoch + 1, self._spent
@@ -147,8 +154,9 @@ class Epochs:
         self._hooks.undo_swaps()
         return values
 
-    def _stop_diverged(self) -> None:
-        message = self._parts.scaling.explain_divergence(self._parts.clock.steps)
+    def _stop_diverged(self, name: str) -> None:
+        parts = self._members[name]
+        message = (f'In the member "{name}": ' if name else "") + parts.scaling.explain_divergence(parts.clock.steps)
         if not any(isinstance(callback, TerminateOnNaN) for callback in self._hooks.callbacks):
             raise FloatingPointError(message)
         warnings.warn(message, stacklevel=6)

@@ -10,27 +10,32 @@ from typing import NamedTuple
 import keras
 
 from kerasrl import _checks
+from kerasrl.envs.games.versus import Versus
 from kerasrl.envs.make import is_instance
-from kerasrl.envs.open import open_pool
+from kerasrl.envs.open import Contest, open_pool
+from kerasrl.envs.pool import Pool
 from kerasrl.envs.tensor.pool import TensorPool
 from kerasrl.envs.tensor_env import is_tensor_env
 from kerasrl.fitting import backup
 from kerasrl.fitting.budget import Budget, check_budget
+from kerasrl.fitting.casting import Casting
 from kerasrl.fitting.compiled import CompiledLoop, obstacle
 from kerasrl.fitting.epochs import Epochs
-from kerasrl.fitting.evaluation import MOST_COPIES, Validation
+from kerasrl.fitting.evaluation import Validation
+from kerasrl.fitting.games import GameLoop
 from kerasrl.fitting.hooks import Hooks, as_list
 from kerasrl.fitting.logs import EpochLogs, check_info_keys
 from kerasrl.fitting.loops import LockstepLoop, Loop, OfflineLoop
-from kerasrl.fitting.parts import Builder, Parts
+from kerasrl.fitting.parts import ALONE, Cast, Member, Parts, metrics_of
 from kerasrl.fitting.progress import check_verbose
+from kerasrl.fitting.scorers import open_scorer
 from kerasrl.fitting.unrolls import UnrollLoop
-from kerasrl.saving.checkpoint import Checkpoints
+from kerasrl.saving.checkpoint import RunFiles
 
 
 @dataclass
 class Request:
-    """The arguments of `Agent.fit`, checked."""
+    """The arguments of `fit`, checked."""
 
     env: object
     steps: int | None
@@ -58,8 +63,9 @@ class Request:
         self.validation_episodes = _checks.count("validation_episodes", self.validation_episodes)
         check_freq = _checks.counts if isinstance(self.validation_freq, list | tuple) else _checks.count
         self.validation_freq = check_freq("validation_freq", self.validation_freq)
-        trained, validated = (getattr(env, "unwrapped", env) for env in (self.env, self.validation_env))
-        if is_instance(self.env) and not is_tensor_env(self.env) and trained is validated:
+        envs = [env.game if isinstance(env, Versus) else env for env in (self.env, self.validation_env)]
+        trained, validated = (getattr(env, "unwrapped", env) for env in envs)
+        if is_instance(envs[0]) and not is_tensor_env(envs[0]) and trained is validated:
             raise ValueError(
                 "`validation_env` is the training environment itself, so validation would break into training's "
                 "episodes. Pass a second one, or a function that makes one."
@@ -70,80 +76,89 @@ class Request:
 
 
 class Trainee(NamedTuple):
-    """What `fit` needs from an agent, besides Keras's public API.
+    """What `fit` needs from an agent or a team, besides Keras's public API.
 
     Attributes:
-        parts: None if it is not built yet.
+        parts: Those of an agent that is built already.
         status: Gives logs that are read, not averaged.
-        actor_timeout: None, unless the agent learns from unrolls.
     """
 
-    builder: Builder
+    cast: Cast
     parts: Parts | None
-    checkpoints: Checkpoints
+    checkpoints: RunFiles
     status: Callable[[], Mapping[str, float]]
-    default_num_envs: int
-    actor_timeout: Callable[[], float] | None
 
 
 def fit(model: keras.Model, trainee: Trainee, request: Request) -> keras.callbacks.History:
     with contextlib.ExitStack() as stack:
-        parts, loop = _open_loop(trainee, request, stack)
+        members, loop = _open_loop(trainee, request, stack)
         stack.callback(loop.close)
-        validation = _open_validation(trainee.builder, request, stack)
+        validation = _open_validation(trainee.cast, request, stack)
         budget = request.budget(loop.size)
         callbacks = stack.enter_context(backup.prepared(trainee.checkpoints, as_list(request.callbacks)))
         cycles = math.ceil(budget.spent_after(1) / loop.size)
         hooks = Hooks(model, callbacks, {"verbose": request.verbose, "epochs": budget.epochs, "steps": cycles}, True)
-        with parts.learner.compiler.lock:
-            parts.learner.follow_edits()
+        with contextlib.ExitStack() as locks:
+            for parts in members.values():
+                locks.enter_context(parts.learner.compiler.lock)
+                parts.learner.follow_edits()
             names = loop.trace()
-        keys = [*(names or []), *(metric.name for metric in parts.learner.metrics), *loop.keys]
-        logs = EpochLogs(parts.clock, trainee.status, list(request.info_keys), validation is not None, keys)
-        epochs = Epochs(model, parts, loop, validation, hooks, logs, trainee.checkpoints)
+        keys = [*(names or []), *metrics_of(members), *loop.keys]
+        validated = None if validation is None else validation.scorer.keys
+        logs = EpochLogs(trainee.cast.clock, trainee.status, list(request.info_keys), validated, keys)
+        epochs = Epochs(model, members, loop, validation, hooks, logs, trainee.checkpoints)
         epochs.check_monitors(complete=names is not None)
         epochs.run(budget, request.initial_epoch, request.verbose)
     return model.history
 
 
-def _open_loop(trainee: Trainee, request: Request, stack: contextlib.ExitStack) -> tuple[Parts, Loop]:
+def _open_loop(trainee: Trainee, request: Request, stack: contextlib.ExitStack) -> tuple[Mapping[str, Parts], Loop]:
+    cast = trainee.cast
     if request.env is None:
+        cast.alone()
         offline = OfflineLoop(trainee.parts, request.budget(1).spent_after(1))
         assert trainee.parts is not None
-        return trainee.parts, offline
+        return {ALONE: trainee.parts}, offline
     pool = open_pool(
         request.env,
-        trainee.builder.spaces(),
+        cast.spaces(),
         num_envs=request.num_envs,
-        default_num_envs=trainee.default_num_envs,
+        default_num_envs=max(member.default_num_envs for member in cast.members.values()),
         workers=request.workers,
         max_steps=request.max_episode_steps,
     )
     stack.enter_context(pool)
-    parts = trainee.builder.build_for(pool.interface, "this environment")
+    if isinstance(pool, Contest):
+        casting = Casting(pool, cast, request.max_episode_steps, request.info_keys, "this environment", trains=True)
+        return casting.parts, GameLoop(casting)
+    member = cast.alone()
+    if member.has_central_critic:
+        raise ValueError("`central_critic` needs a PettingZoo game. With one player, the critic sees all there is.")
+    parts = member.builder.build_for(pool.interface, "this environment")
+    return {ALONE: parts}, _loop_for(member, parts, pool, request)
+
+
+def _loop_for(member: Member, parts: Parts, pool: Pool, request: Request) -> Loop:
     if isinstance(pool, TensorPool):
         callbacks = as_list(request.callbacks)
         if (reason := obstacle(parts, pool.num_envs, callbacks)) is None:
             wants_infos = any(hasattr(callback, "on_episode_end") for callback in callbacks)
             info_keys = None if wants_infos else list(request.info_keys)
-            return parts, CompiledLoop(parts, pool, info_keys, unrolls=trainee.actor_timeout is not None)
-        warnings.warn(f"The environment is stepped from Python, which is slower, because {reason}.", stacklevel=4)
-    if trainee.actor_timeout is None:
-        return parts, LockstepLoop(parts, pool)
-    return parts, UnrollLoop(parts, pool, trainee.actor_timeout)
+            return CompiledLoop(parts, pool, info_keys, member.from_unrolls)
+        warnings.warn(f"The environment is stepped from Python, which is slower, because {reason}.", stacklevel=5)
+    if member.actor_timeout is None:
+        return LockstepLoop(parts, pool)
+    return UnrollLoop(parts, pool, member.actor_timeout)
 
 
-def _open_validation(builder: Builder, request: Request, stack: contextlib.ExitStack) -> Validation | None:
+def _open_validation(cast: Cast, request: Request, stack: contextlib.ExitStack) -> Validation | None:
     if request.validation_env is None:
         return None
-    copies = min(request.validation_episodes, MOST_COPIES)
-    pool = open_pool(
-        request.validation_env, builder.spaces(), max_steps=request.max_episode_steps, default_copies=copies
+    episodes, info_keys = request.validation_episodes, list(request.info_keys)
+    opening = open_scorer(
+        request.validation_env, cast, episodes, request.max_episode_steps, info_keys, "`validation_env`"
     )
-    stack.enter_context(pool)
-    parts = builder.build_for(pool.interface, "`validation_env`")
-    if isinstance(pool, TensorPool):
-        pool.use_masks = parts.masking.wanted
-        pool.trace()
+    scorer = stack.enter_context(opening)
+    scorer.check()
     freq = request.validation_freq if isinstance(request.validation_freq, int) else tuple(request.validation_freq)
-    return Validation(pool, request.validation_episodes, freq, list(request.info_keys))
+    return Validation(scorer, cast.clock, episodes, freq, info_keys)

@@ -9,6 +9,7 @@ import numpy as np
 
 from kerasrl.acting.collector import Episode
 from kerasrl.fitting.loops import Cycle
+from kerasrl.fitting.parts import log_name
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.updates import Report
 
@@ -35,6 +36,8 @@ class EpisodeFigures:
         for episode in episodes:
             self.count("episode_return", episode.total)
             self.count("episode_length", episode.length)
+            for key, (total, count) in episode.figures.items():
+                self.count(key, total, count)
             for key in self._info_keys:
                 if key in episode.info:
                     self.count(key, _info_value(key, episode.info[key]))
@@ -46,7 +49,7 @@ class EpisodeFigures:
     def means(self) -> dict[str, float]:
         return {key: total / count for key, (total, count) in self._totals.items()}
 
-    def count(self, key: str, total: float, count: int = 1) -> None:
+    def count(self, key: str, total: float, count: float = 1) -> None:
         entry = self._totals.setdefault(key, [0.0, 0])
         entry[0] += total
         entry[1] += count
@@ -54,6 +57,9 @@ class EpisodeFigures:
 
 class EpochLogs:
     """Keeps every figure's last value, which is NaN until it has one.
+
+    Args:
+        validated_keys: What validation logs besides the usual figures, or None if there is no validation.
 
     Attributes:
         fresh: The keys that the present epoch has measured, as of the last `read`.
@@ -64,7 +70,7 @@ class EpochLogs:
         clock: Clock,
         status: Callable[[], Mapping[str, float]],
         info_keys: list[str],
-        validates: bool,
+        validated_keys: Sequence[str] | None,
         update_keys: list[str],
     ) -> None:
         self._clock, self._status, self.info_keys = clock, status, info_keys
@@ -72,13 +78,14 @@ class EpochLogs:
         if clashes := set(info_keys) & set(others):
             raise ValueError(f"Expected `info_keys` to list names that no other log has. Received: {clashes}.")
         keys = [*EPISODE_KEYS, *info_keys, *_RUN_KEYS, *others]
-        keys += [f"val_{key}" for key in (*EPISODE_KEYS, *info_keys)] if validates else []
+        if validated_keys is not None:
+            keys += [f"val_{key}" for key in (*EPISODE_KEYS, *info_keys, *validated_keys)]
         self.values = dict.fromkeys(keys, math.nan)
         self.fresh: set[str] = set()
 
     def start_epoch(self) -> None:
         self._episodes = EpisodeFigures(self.info_keys)
-        self._report: Report | None = None
+        self._reports: dict[str, Report] = {}
         self._validation: dict[str, float] = {}
         self._latest: Mapping[str, float] = {}
         self._steps, self._reward, self._env_seconds, self._seconds = 0, 0.0, 0.0, 0.0
@@ -93,8 +100,8 @@ class EpochLogs:
         self._latest = cycle.latest
         self._env_seconds += cycle.env_seconds
         self._seconds = time.perf_counter() - self._started
-        if cycle.report is not None:
-            self._report = cycle.report if self._report is None else self._report + cycle.report
+        for name, report in cycle.reports.items():
+            self._reports[name] = self._reports[name] + report if name in self._reports else report
 
     def add_validation(self, figures: dict[str, float]) -> None:
         self._validation = {f"val_{k}": v for k, v in figures.items() if f"val_{k}" in self.values and v == v}
@@ -102,7 +109,7 @@ class EpochLogs:
     def read(self) -> dict[str, float]:
         measured = {
             **self._episodes.means(),
-            **(self._report.means() if self._report else {}),
+            **self._update_figures(),
             **self._status(),
             **self._validation,
             **self._latest,
@@ -117,6 +124,13 @@ class EpochLogs:
         self.fresh = set(measured)
         self.values.update(measured)
         return dict(self.values)
+
+    def _update_figures(self) -> dict[str, float]:
+        """A team's `loss` is the mean of its members'."""
+        means = {name: report.means() for name, report in self._reports.items()}
+        figures = {log_name(name, key): value for name, own in means.items() for key, value in own.items()}
+        losses = [own["loss"] for own in means.values() if "loss" in own]
+        return figures | {"loss": sum(losses) / len(losses)} if losses else figures
 
     def unmeasured(self) -> set[str]:
         """The keys that have no value yet, as of the last `read`. A loss that became NaN has one."""

@@ -10,7 +10,7 @@ import numpy as np
 from kerasrl.acting.collector import Collector, Episode, Hook
 from kerasrl.envs.pool import Pool
 from kerasrl.fitting.interrupts import Interrupts
-from kerasrl.fitting.parts import Parts
+from kerasrl.fitting.parts import ALONE, Parts
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.replays import ReplayMemory
 from kerasrl.learning.updates import Report
@@ -38,6 +38,7 @@ class Cycle:
         reward: The sum, or NaN if there was no environment.
         totals: Logs to average over the epoch, each as a sum and a count.
         latest: Logs whose last value counts.
+        by_member: In a game, each agent's report, in place of `report`.
     """
 
     steps: int
@@ -47,6 +48,11 @@ class Cycle:
     env_seconds: float = 0.0
     totals: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     latest: Mapping[str, float] = field(default_factory=dict)
+    by_member: Mapping[str, Report] = field(default_factory=dict)
+
+    @property
+    def reports(self) -> Mapping[str, Report]:
+        return self.by_member if self.report is None else {ALONE: self.report}
 
 
 class Loop(Protocol):

@@ -21,7 +21,7 @@ from kerasrl.callbacks import RecordVideo, StopAt
 from kerasrl.fitting.averages import SwapAverages
 from kerasrl.fitting.logs import Measured
 
-_MAXIMIZED = ("episode_return", "reward_per_step")
+_MAXIMIZED = ("episode_return", "reward_per_step", "win_rate")
 _REMEMBERED = ("best", "wait", "best_epoch", "cooldown_counter")
 _CHECKPOINTS = (ModelCheckpoint, OrbaxCheckpoint)
 # These fix their columns, fill in a file's name or watch a log, so they get every key, with NaN for no value.
@@ -59,13 +59,14 @@ def check_monitors(callbacks: Sequence[Callback], keys: Collection[str], complet
             warnings.warn(message, stacklevel=2)
 
 
-def choose_modes(callbacks: Sequence[Callback], metrics: Sequence[keras.Metric]) -> None:
-    directions = {metric.name: private.metric_direction(metric) for metric in metrics}
+def choose_modes(callbacks: Sequence[Callback], metrics: Mapping[str, keras.Metric]) -> None:
+    directions = {name: private.metric_direction(metric) for name, metric in metrics.items()} | {"loss_rate": "min"}
     for callback in callbacks:
         if getattr(callback, "mode", None) != "auto" or not isinstance(getattr(callback, "monitor", None), str):
             continue
         name = callback.monitor.removeprefix("val_")
-        if name in _MAXIMIZED:
+        # A team's logs start with a member's name.
+        if name.endswith(_MAXIMIZED):
             callback.mode = "max"
         elif name.endswith("loss") or name in directions or monitor_of(callback) is None:
             callback.mode = directions.get(name, "min")

@@ -17,6 +17,15 @@ class OwnStep(NamedTuple):
     next_state: np.ndarray | None = None
 
 
+class PlayerSteps(NamedTuple):
+    """Steps of several players, in the order in which they became whole, with the states before and after each."""
+
+    rows: Transitions
+    log_prob: np.ndarray
+    state: np.ndarray | None = None
+    next_state: np.ndarray | None = None
+
+
 class Memory(Protocol):
     """Takes steps, counts them on the clock, shows them to the normalisers, and turns them into updates."""
 
@@ -28,6 +37,13 @@ class Memory(Protocol):
 
     def learn(self, segment: Segment) -> Report | None:
         """Takes a cycle's steps, and runs the updates that they make due."""
+
+    def trace_players(self, seats: int) -> list[str] | None:
+        """As `trace`, for `learn_players`."""
+        return self.trace(self.segment_shape(seats))
+
+    def learn_players(self, steps: PlayerSteps, seats: int) -> Report | None:
+        """As `learn`, for as many steps as a segment for so many seats has. It does not count episodes."""
 
     def observe(self, step: OwnStep) -> None:
         """Takes a single step."""

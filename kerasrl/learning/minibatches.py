@@ -28,6 +28,7 @@ class Rollout(NamedTuple):
     Attributes:
         truncation_value: The value of a truncated episode's final observation, at its last step, and 0 elsewhere.
         log_prob: For unrolls, which older weights acted on.
+        resumes: As in `Segment`.
     """
 
     frames: Frame
@@ -41,6 +42,7 @@ class Rollout(NamedTuple):
     extras: Mapping[str, Tensor]
     states: Tensor | None
     log_prob: Tensor | None
+    resumes: Tensor | None = None
 
 
 class RolloutSettings(NamedTuple):
@@ -71,7 +73,7 @@ class Minibatches:
         self._shape, self._hooks, self._scaling, self._states = shape, hooks, scaling, states
         length, width = shape
         self._unrolls = hooks.settings().unroll_length is not None
-        steps = length if self._unrolls else _sequence_length(length) if states.size else 0
+        steps = sequence_steps(length, self._unrolls) if self._unrolls or states.size else 0
         # Each row lists the steps of one sequence, as positions in the flattened rollout. -1 is padding.
         self._sequences: np.ndarray | None = None
         if steps:
@@ -133,6 +135,9 @@ class Minibatches:
 
     def _grid(self, rollout: Rollout) -> Batch:
         broke = ops.logical_or(rollout.ended, ops.logical_not(rollout.valid))
+        starts = ops.concatenate([ops.zeros_like(broke[:1]), broke[:-1]])
+        if rollout.resumes is not None:
+            starts = ops.logical_and(starts, ops.logical_not(rollout.resumes))
         acted_on = rollout.frames.at(slice(None, -1))
         grid = {
             "observation": _Raw(acted_on.leaves),
@@ -141,7 +146,7 @@ class Minibatches:
             "reward": self._scaling.scale_rewards(rollout.reward),
             "discount": self._hooks.settings().gamma * (1 - ops.cast(rollout.terminated, "float32")),
             "weight": ops.cast(rollout.valid, "float32"),
-            "episode_start": ops.concatenate([ops.zeros_like(broke[:1]), broke[:-1]]),
+            "episode_start": starts,
             "episode_end": rollout.ended,
             **rollout.extras,
         }
@@ -197,7 +202,10 @@ class _Raw(NamedTuple):
     leaves: tuple[Tensor, ...]
 
 
-def _sequence_length(length: int) -> int:
+def sequence_steps(length: int, unrolls: bool) -> int:
+    """The steps in each sequence that a rollout of this length is cut into."""
+    if unrolls:
+        return length
     longest = 2 * _SEQUENCE_LENGTH
     even = (steps for steps in range(_SEQUENCE_LENGTH, longest + 1) if length % steps == 0)
     return next(even, length if length <= longest else _SEQUENCE_LENGTH)

@@ -11,7 +11,7 @@ from keras import ops
 from kerasrl._types import Batch, Tensor
 from kerasrl.learning.learner import Learner
 from kerasrl.learning.masking import Masking
-from kerasrl.learning.memory import Memory, OwnStep, as_segment
+from kerasrl.learning.memory import Memory, OwnStep, PlayerSteps, as_segment
 from kerasrl.learning.scaling import Scaling
 from kerasrl.learning.updates import BatchAt, Report, Updates
 from kerasrl.memory.prioritized import PrioritizedReplayBuffer
@@ -77,6 +77,12 @@ class ReplayMemory(Memory):
         self._take(segment, segment.transitions(), settings, consecutive=True)
         return self._run_due(segment.shape[0] * segment.shape[1] * settings.updates_per_step)
 
+    def learn_players(self, steps: PlayerSteps, seats: int) -> Report | None:
+        settings = self.hooks.settings()
+        self._scaling.see_player_rewards(steps.rows, settings.gamma)
+        self._store(steps.rows, settings, consecutive=True)
+        return self._run_due(len(steps.rows) * settings.updates_per_step)
+
     def observe(self, step: OwnStep) -> None:
         self._take(as_segment(self._spec, [step]), step.rows, self.hooks.settings(), consecutive=False)
 
@@ -131,8 +137,11 @@ class ReplayMemory(Memory):
 
     def _take(self, segment: Segment, rows: Transitions, settings: ReplaySettings, consecutive: bool) -> None:
         self._scaling.see_rewards(segment, settings.gamma)
-        self._clock.steps += len(rows)
         self._clock.episodes += len(segment.finals)
+        self._store(rows, settings, consecutive)
+
+    def _store(self, rows: Transitions, settings: ReplaySettings, consecutive: bool) -> None:
+        self._clock.steps += len(rows)
         self.store.add(rows, consecutive)
         self._scaling.see_observations(rows.frame)
         # By the replay's count: one that was not saved must fill again, however long the agent has lived.

@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kerasrl._types import Tensor
+from kerasrl.envs.extras import CENTRAL
 from kerasrl.envs.frame import Frame, concatenate
 from kerasrl.learning.learner import Learner
 from kerasrl.learning.masking import Masking
-from kerasrl.learning.memory import Memory, OwnStep, as_segment
-from kerasrl.learning.minibatches import Minibatches, Rollout, RolloutHooks
+from kerasrl.learning.memory import Memory, OwnStep, PlayerSteps, as_segment
+from kerasrl.learning.minibatches import Minibatches, Rollout, RolloutHooks, sequence_steps
+from kerasrl.learning.packing import pack, packed_shape
 from kerasrl.learning.scaling import Scaling
 from kerasrl.learning.updates import Report, Updates
 from kerasrl.memory.limits import require_memory
 from kerasrl.memory.segment import Segment, Spec
+from kerasrl.networks.normalizers import Moments
 from kerasrl.networks.states import StateLayout
 
 
@@ -34,6 +37,7 @@ class RolloutMemory(Memory):
 
     Args:
         state_values: The values of a frame of arrays, given their recurrent states or None.
+        central: The statistics of what a central critic sees.
     """
 
     def __init__(
@@ -45,7 +49,9 @@ class RolloutMemory(Memory):
         learner: Learner,
         scaling: Scaling,
         masking: Masking,
+        central: Moments | None,
     ) -> None:
+        self._central = central
         self.hooks, self._state_values, self._spec, self._states = hooks, state_values, spec, states
         self._learner, self._clock, self._scaling, self._masking = learner, learner.clock, scaling, masking
         # Steps from `observe` that do not fill a rollout yet.
@@ -63,11 +69,12 @@ class RolloutMemory(Memory):
         require_memory(f"A rollout of {steps:,} steps", 2.0 * frame_bytes * steps, "Lower `rollout_steps`.")
         return Minibatches(shape, self.hooks, self._scaling, self._states)
 
-    def trace(self, shape: tuple[int, int]) -> list[str] | None:
-        compiled = self._compiled(shape)
+    def trace(self, shape: tuple[int, int], packed: bool = False) -> list[str] | None:
+        compiled = self._compiled(shape, resumes=packed and bool(self._states.size))
 
         def example() -> _Inputs:
             segment = Segment(self._spec, shape[0], np.zeros(shape[1], int), bool(self._masking.used))
+            segment.resumes = np.zeros(shape, bool) if packed and self._states.size else None
             return self._inputs(segment, compiled.minibatches, np.random.default_rng(0))
 
         return compiled.updates.trace(example)
@@ -75,6 +82,17 @@ class RolloutMemory(Memory):
     def learn(self, segment: Segment) -> Report:
         self._count(segment)
         return self._learn(segment)
+
+    def trace_players(self, seats: int) -> list[str] | None:
+        return self.trace(self._packing(seats)[0], packed=True)
+
+    def learn_players(self, steps: PlayerSteps, seats: int) -> Report:
+        self._scaling.see_player_rewards(steps.rows, self.hooks.settings().gamma)
+        self._clock.steps += len(steps.rows)
+        if self._central is not None:
+            # Unlike the observations' statistics, these play no part in acting.
+            self._central.update(steps.rows.extras[CENTRAL])
+        return self._learn(pack(self._spec, steps, *self._packing(seats)))
 
     def observe(self, step: OwnStep) -> None:
         self._count(as_segment(self._spec, [step]))
@@ -106,27 +124,33 @@ class RolloutMemory(Memory):
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._waiting = []
 
+    def _packing(self, seats: int) -> tuple[tuple[int, int], int]:
+        """The shape of a rollout of players' steps, and the length of its sequences."""
+        shape, unrolls = self.segment_shape(seats), self.hooks.settings().unroll_length is not None
+        sequence = sequence_steps(shape[0], unrolls) if self._states.size else 1
+        return packed_shape(shape, seats, sequence), sequence
+
     def _count(self, segment: Segment) -> None:
         self._scaling.see_rewards(segment, self.hooks.settings().gamma)
         self._clock.steps += len(segment)
         self._clock.episodes += len(segment.finals)
 
     def _learn(self, segment: Segment) -> Report:
-        minibatches, updates = self._compiled(segment.shape)
+        minibatches, updates = self._compiled(segment.shape, resumes=segment.resumes is not None)
         report = updates(self._inputs(segment, minibatches, self._clock.rng), minibatches.count)
         # Only now, so that the rollout was learned from as it was acted on.
         if self._scaling.coder.moments:
             self._scaling.see_observations(segment.frames.map(lambda array: array[:-1][segment.valid]))
         return report
 
-    def _compiled(self, shape: tuple[int, int]) -> _Compiled:
+    def _compiled(self, shape: tuple[int, int], resumes: bool) -> _Compiled:
         def make() -> _Compiled:
             minibatches = self.minibatches(shape)
             return _Compiled(
                 minibatches, Updates(self._learner, lambda inputs: minibatches(*inputs), minibatches.count)
             )
 
-        return self._learner.compiler.cached((RolloutMemory, shape, bool(self._masking.used)), make)
+        return self._learner.compiler.cached((RolloutMemory, shape, resumes, bool(self._masking.used)), make)
 
     def _inputs(self, segment: Segment, minibatches: Minibatches, rng: np.random.Generator) -> _Inputs:
         rollout = Rollout(
@@ -141,6 +165,7 @@ class RolloutMemory(Memory):
             extras=segment.extras,
             states=segment.states,
             log_prob=None if self.hooks.settings().unroll_length is None else segment.log_prob,
+            resumes=segment.resumes,
         )
         if minibatches.splits == 1:
             return _Inputs(rollout, None)

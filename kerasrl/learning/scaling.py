@@ -55,6 +55,17 @@ class Scaling:
             self._open_returns.update(pair for pair in zip(streams[columns], running.tolist()) if pair[1])
         self.scaler.moments.update(returns[segment.valid])
 
+    def see_player_rewards(self, rows: Transitions, gamma: float) -> None:
+        self.warn_of_large_values(rows.frame, rows.reward)
+        if self.scaler is None:
+            return
+        returns = []
+        for stream, reward, ended in zip(rows.stream.tolist(), rows.reward.tolist(), rows.ended.tolist()):
+            returns.append(gamma * self._open_returns.pop(stream, 0.0) + reward)
+            if not ended:
+                self._open_returns[stream] = returns[-1]
+        self.scaler.moments.update(np.array(returns))
+
     def see_logged_rewards(self, rows: Transitions, gamma: float) -> None:
         self.warn_of_large_values(rows.frame, rows.reward)
         if self.scaler is None:

@@ -100,6 +100,8 @@ class Segment:
         self.extras = spec.extras.zeros(shape)
         self.states = np.zeros((length + 1, width, spec.state_size), np.float32) if spec.state_size else None
         self.finals: list[Final] = []
+        # Where a column goes on with another stream, from the state that is stored there. None if none does.
+        self.resumes: np.ndarray | None = None
         # For unrolls: each action's log-probability, and the update count of the weights that chose it.
         self.log_prob, self.version = np.zeros(shape, np.float32), np.zeros(shape, np.int64)
 

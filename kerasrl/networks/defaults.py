@@ -97,12 +97,13 @@ class NetworkFactory:
         gain: float = 1.0,
         action_width: int = 0,
         share_encoder: bool = True,
+        second_input: str = "action",
     ) -> keras.Model:
         """From the observation, or with `action_width` from `[observation, action]`, to a head for each width."""
         inputs = self.observation()
         x = self.features(inputs, share_encoder)
         if action_width:
-            inputs = [inputs, keras.Input((action_width,), name="action")]
+            inputs = [inputs, keras.Input((action_width,), name=second_input)]
             x = _concatenate([x, inputs[1]])
         x = self.hidden(x, always=bool(action_width))
         heads = [self.head(width, activation, gain)(x) for width in widths]

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+import h5py
 import keras
 import numpy as np
 
@@ -51,8 +52,8 @@ class SavingHooks(NamedTuple):
     build_for: Callable[[Interface, str, Readings], None]
 
 
-class Checkpoints:
-    """Writes and reads one agent's files.
+class RunFiles:
+    """What `fit` shares with the files of an agent or a team.
 
     Attributes:
         position: Of the running `fit`, which files then hold.
@@ -60,12 +61,10 @@ class Checkpoints:
         stand_ins: Local folders, and the URLs that they stand for.
     """
 
-    def __init__(self, hooks: SavingHooks) -> None:
-        self._hooks = hooks
+    def __init__(self) -> None:
         self.position: Position | None = None
         self.loaded_position: SavedPosition | None = None
         self.stand_ins: dict[str, str] = {}
-        self._in_load_weights = False
 
     def locate(self, path: str | os.PathLike[str]) -> str:
         for folder, url in self.stand_ins.items():
@@ -73,49 +72,77 @@ class Checkpoints:
                 return url + str(path).removeprefix(folder).replace("\\", "/")
         return str(path)
 
+    def write_position(self, store: Store) -> Header:
+        """Returns its part of the header."""
+        progress, best_weights = self.position.describe() if self.position else (None, {})
+        for number, weights in enumerate(best_weights.values()):
+            state.write_arrays(store, f"best.{number}", weights)
+        return {"position": progress, "best_weights": list(best_weights)}
+
+    def read_position(self, store: Store, header: Header) -> None:
+        names, count = enumerate(header["best_weights"]), len(header["weights"])
+        best_weights = {name: state.read_arrays(store, f"best.{number}", count) for number, name in names}
+        self.loaded_position = SavedPosition(header["position"], best_weights) if header["position"] else None
+
+
+class Checkpoints(RunFiles):
+    """Writes and reads one agent's files."""
+
+    def __init__(self, hooks: SavingHooks) -> None:
+        super().__init__()
+        self._hooks, self._in_load_weights = hooks, False
+
     def save(self, model: keras.Model, path: str, overwrite: bool) -> None:
         require_writable(model, path, overwrite)
         container.write(model, path, replay_file.writer(self._replay()))
 
-    def load_weights(self, model: keras.Model, path: str, training_state: bool) -> None:
-        """Checks all that it can first, and undoes its changes if Keras fails all the same."""
-        with container.opened(path, with_replay=training_state) as file:
-            header = file.header
-            if training_state and header["class_name"] not in (base.__name__ for base in type(model).__mro__):
-                raise ValueError(
-                    f"{path} holds a {header['class_name']}, and this agent is a {type(model).__name__}. "
-                    "Pass `training_state=False` to load the weights alone."
-                )
-            if (ours := self._hooks.contents()) is not None:
-                state.require_same_twins(model, ours.readings, header)
-                state.require_same_weights(model, header)
-            contents = self._build_for(header, f"the agent in {path}")
+    def save_into(self, model: keras.Model, group: h5py.Group) -> None:
+        """Puts what a `.weights.h5` file would hold into a group of another."""
+        container.write_group(model, group, replay_file.writer(self._replay()))
+
+    def check(self, model: keras.Model, file: container.Contents, training_state: bool) -> None:
+        """Refuses a file that does not fit, as far as that can be told before `load`. It builds the agent."""
+        header = file.header
+        if "members" in header:
+            raise ValueError(f"{file.path} holds a team. Open it with `kerasrl.load_agent`, and take `team.agents`.")
+        if training_state and header["class_name"] not in (base.__name__ for base in type(model).__mro__):
+            raise ValueError(
+                f"{file.path} holds a {header['class_name']}, and this agent is a {type(model).__name__}. "
+                "Pass `training_state=False` to load the weights alone."
+            )
+        if (ours := self._hooks.contents()) is not None:
+            state.require_same_twins(model, ours.readings, header)
             state.require_same_weights(model, header)
-            if file.replay is not None:
-                replay_file.verify_replay(contents.replay, file.replay)
-            before, freezing = [(v, v.numpy()) for v in self._hooks.variables()], Freezing.of(model)
-            self._in_load_weights = True
-            try:
-                if training_state:
-                    state.restore_freezing(model, header, warn=True)
-                    state.require_same_optimizers(self._hooks.optimizers(), header, _AS_IT_WAS)
-                file.load_weights(model)
-                if not training_state:
-                    state.restore_parts(contents.of_weights, header)
-                    return
+        contents = self._build_for(header, f"the agent in {file.path}")
+        state.require_same_weights(model, header)
+        if file.replay is not None:
+            replay_file.verify_replay(contents.replay, file.replay)
+
+    def load(self, model: keras.Model, file: container.Contents, training_state: bool, warn: bool = True) -> None:
+        """From a file that has passed `check`. It undoes its changes if Keras fails all the same."""
+        header, contents = file.header, self._hooks.contents()
+        assert contents is not None
+        before, freezing = [(v, v.numpy()) for v in self._hooks.variables()], Freezing.of(model)
+        self._in_load_weights = True
+        try:
+            if training_state:
+                state.restore_freezing(model, header, warn)
+                state.require_same_optimizers(self._hooks.optimizers(), header, _AS_IT_WAS)
+            file.load_weights(model)
+            if training_state:
                 if not model.compiled and header["optimizers"]:
                     _compile_as_saved(model, header)
                 self._restore(model, contents, file.store, header)
                 if file.replay is not None:
                     replay_file.read_replay(contents.replay, file.replay)
-                state.restore_parts(contents.of_weights, header)
-            except BaseException:
-                freezing.apply(model)
-                for variable, value in before:
-                    variable.assign(value)
-                raise
-            finally:
-                self._in_load_weights = False
+            state.restore_parts(contents.of_weights, header)
+        except BaseException:
+            freezing.apply(model)
+            for variable, value in before:
+                variable.assign(value)
+            raise
+        finally:
+            self._in_load_weights = False
 
     # Behind the hooks that Keras calls.
 
@@ -124,24 +151,23 @@ class Checkpoints:
         if (contents := self._hooks.contents()) is None:
             state.write_header(store, header)
             return
-        progress, best_weights = self.position.describe() if self.position else (None, {})
         optimizers = self._hooks.optimizers()
         for name, optimizer in optimizers.items():
             state.write_arrays(store, f"optimizer.{name}", optimizer.variables)
-        for number, weights in enumerate(best_weights.values()):
-            state.write_arrays(store, f"best.{number}", weights)
+        for number, weights in enumerate(contents.past.copies):
+            state.write_arrays(store, f"past.{number}", weights)
         state.write_arrays(store, "seeds", state.seed_states(model))
         parts = [*contents.of_training, *contents.of_weights]
         header |= {
-            "spaces": [to_config(contents.interface.observations.space), to_config(contents.interface.actions.space)],
+            "spaces": [to_config(space) for space in contents.interface.all_spaces],
             "weights": state.shapes(model),
             "trainable": Freezing.of(model),
             "readings": contents.readings,
             "state": {key: value for part in parts for key, value in part.get_state().items()},
             "compile": _compile_config(model) if optimizers else None,
             "optimizers": state.describe(optimizers),
-            "position": progress,
-            "best_weights": list(best_weights),
+            **self.write_position(store),
+            "past": [len(contents.past.copies), contents.past.taken_at],
             "replay_asset": private.is_in_archive(store) and replay_file.is_kept(contents.replay),
         }
         state.write_header(store, header)
@@ -185,9 +211,10 @@ class Checkpoints:
         state.assign(seeds, state.read_arrays(store, "seeds", len(seeds)))
         state.restore_optimizers(self._hooks.optimizers(), store, header)
         state.restore_parts(contents.of_training, header)
-        names, count = enumerate(header["best_weights"]), len(header["weights"])
-        best_weights = {name: state.read_arrays(store, f"best.{number}", count) for number, name in names}
-        self.loaded_position = SavedPosition(header["position"], best_weights) if header["position"] else None
+        copies, contents.past.taken_at = header.get("past", (0, 0))
+        count = len(header["weights"])
+        contents.past.copies = [state.read_arrays(store, f"past.{number}", count) for number in range(copies)]
+        self.read_position(store, header)
 
 
 def _compile_config(model: keras.Model) -> dict[str, Any] | None:
@@ -244,7 +271,11 @@ def load_agent(
         raise ValueError(f"Expected a .keras file. Received: {path}. Use `agent.load_weights` for a .weights.h5 file.")
     with container.opened(str(path), with_replay=True) as contents:
         agent = contents.load_model(custom_objects, **options)
-        if contents.replay is not None:
+        if "members" in contents.header:
+            # What stands in the replay's place is all that a team has.
+            with container.as_assets(contents):
+                agent.load_assets(None)
+        elif contents.replay is not None:
             replay_file.load_replay(agent.replay, contents.replay)
         return agent
 

@@ -36,6 +36,7 @@ _ALARM, _LAST = "_missing_replay_alarm", "~after_loading"
 
 # True while this module calls Keras, and so sees to the replay itself.
 _calling_keras = contextvars.ContextVar("calling_keras", default=False)
+_open_asset: contextvars.ContextVar[h5py.File | None] = contextvars.ContextVar("open_asset", default=None)
 
 
 def write(model: keras.Model, path: str, write_replay: WriteReplay | None) -> None:
@@ -58,6 +59,26 @@ def write(model: keras.Model, path: str, write_replay: WriteReplay | None) -> No
             with hdf5.appending(staged) as file:
                 file.attrs[_HAS_REPLAY] = True
                 write_replay(file)
+
+
+def write_group(model: keras.Model, group: h5py.Group, write_replay: WriteReplay | None) -> None:
+    """Fills a group as `write` does a `.weights.h5` file."""
+    with _without_replay(), _InMemory(_WEIGHTS_MEMBER) as memory:
+        keras.saving.save_weights(model, memory)
+        with h5py.File(io.BytesIO(memory.getvalue()), "r") as weights:
+            for name in weights:
+                weights.copy(name, group)
+    if write_replay is not None:
+        group.attrs[_HAS_REPLAY] = True
+        write_replay(group)
+
+
+def read_group(group: h5py.Group, path: str, with_replay: bool) -> "Contents":
+    """What `write_group` wrote, in the file at `path`."""
+    if with_replay and group.attrs.get(_HAS_REPLAY) and GROUP not in group:
+        raise DamagedFile(f"{path} {_MISSING}")
+    replay = group if with_replay and GROUP in group else None
+    return Contents(path, state.read_header(group.get("vars", {})), group["vars"], replay, group, None)
 
 
 @dataclass
@@ -152,13 +173,25 @@ def expect_asset(model: keras.Model, store: object, header: state.Header) -> Non
         vars(model)[_ALARM] = _Hook(model, _ALARM, _report_missing_replay)
 
 
+@contextlib.contextmanager
+def as_assets(contents: Contents) -> Iterator[None]:
+    """Meanwhile `load_asset` reads from this open file, and needs no folder."""
+    token = _open_asset.set(contents.replay)
+    try:
+        yield
+    finally:
+        _open_asset.reset(token)
+
+
 def after_loading(model: keras.Model, action: Callable[[], None]) -> None:
     """Called in `load_own_variables`. Runs `action` once Keras has loaded the model's layers too."""
     vars(model)[_LAST] = _Hook(model, _LAST, action)
 
 
 def load_asset(model: keras.Model, folder: str | None, read_replay: Callable[[h5py.File], None]) -> None:
-    if folder and Path(folder, _REPLAY_ASSET).exists():
+    if (asset := _open_asset.get()) is not None:
+        read_replay(asset)
+    elif folder and Path(folder, _REPLAY_ASSET).exists():
         vars(model).pop(_ALARM, None)
         with blame("This file"), hdf5.reading(Path(folder, _REPLAY_ASSET)) as file:
             read_replay(file)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kerasrl.envs.interface import Interface
+from kerasrl.memory.past import PastSelves
 from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.networks.given import Readings
 from kerasrl.networks.layers import all_layers
@@ -45,6 +46,7 @@ class Contents(NamedTuple):
     interface: Interface
     readings: Readings
     replay: ReplayBuffer | None
+    past: PastSelves
     of_training: Sequence[Stateful]
     of_weights: Sequence[Stateful]
 

@@ -13,7 +13,7 @@ from keras.optimizers.schedules import CosineDecay, PolynomialDecay
 
 import kerasrl
 from kerasrl._schedules import value_at
-from kerasrl.fitting import evaluation
+from kerasrl.fitting import scorers
 from tests.toys import AGENTS, VECTOR, Counter, Random, Steady, assert_same_weights, fit, random_for, recording, small
 
 
@@ -54,7 +54,7 @@ def test_logs_keep_their_keys_and_their_last_values():
 
 
 def test_an_environment_that_never_ends(monkeypatch):
-    monkeypatch.setattr(evaluation, "STEP_CAP", 300)
+    monkeypatch.setattr(scorers, "STEP_CAP", 300)
     agent = recording(kerasrl.A2C)
     assert fit(agent, Steady(length=None, reward=2.0))["reward_per_step"] == [2, 2]
     with pytest.warns(UserWarning, match="not ended after 300 steps"):

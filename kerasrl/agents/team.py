@@ -1,0 +1,336 @@
+"""`Team`: several agents that play one game, each its own players."""
+
+import contextlib
+import os
+import types
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+import keras
+import numpy as np
+
+from kerasrl import _checks
+from kerasrl._types import Nest
+from kerasrl.acting.queries import Queries
+from kerasrl.agents.agent import Agent
+from kerasrl.envs.games.roster import member_for
+from kerasrl.fitting import evaluation
+from kerasrl.fitting.fit import Request, Trainee, fit
+from kerasrl.fitting.parts import Cast
+from kerasrl.learning.clock import Clock
+from kerasrl.learning.optimizer_parts import clone
+from kerasrl.learning.optimizers import as_optimizer
+from kerasrl.learning.team_optimizers import TeamOptimizers
+from kerasrl.saving.state import Store
+from kerasrl.saving.team_file import SavedMember, TeamCheckpoints
+
+
+@keras.saving.register_keras_serializable("kerasrl")
+class Team(keras.Model):
+    """Agents of any algorithms that learn side by side in a PettingZoo game.
+
+    Example:
+
+    ```python
+    team = kerasrl.Team({"adversary": kerasrl.PPO(), "agent": kerasrl.DQN()})
+    team.compile()
+    team.fit(simple_tag_v4.parallel_env, steps=1_000_000)
+    team.agents["agent"].export("prey")
+    ```
+
+    Args:
+        agents: By a player's name, or by the name before its `_0`, for all such players. An agent with
+            `trainable = False` plays its best and does not learn. A member may also be "random", or a function
+            of `(observation, action_mask)`.
+        seed: Covers the games and random members. None follows the agents' seeds.
+        name: The model's name.
+    """
+
+    def __init__(self, agents: Mapping[str, object], *, seed: int | None = None, name: str | None = None) -> None:
+        members = _checked_members(agents)
+        super().__init__(name=name)
+        # In proxies, which Keras does not look into. Each agent saves itself, with its own checks.
+        self._members = types.MappingProxyType(members)
+        self._agents = types.MappingProxyType({key: m for key, m in members.items() if isinstance(m, Agent)})
+        if seed is None:
+            seed = int(np.random.default_rng([agent.seed for agent in self._agents.values()]).integers(2**31))
+        self._clock = Clock(_checks.integer(0)("seed", seed), dict)
+        saved = {key: SavedMember(agent, agent._checkpoints, agent._loading) for key, agent in self._agents.items()}
+        self._checkpoints = TeamCheckpoints(saved, self._clock)
+        self._acting = _Acting()
+        self.built = True
+
+    @property
+    def agents(self) -> Mapping[str, Any]:
+        return self._members
+
+    @property
+    def steps(self) -> int:
+        """The decisions that its members have learned from."""
+        return self._clock.steps
+
+    def compile(
+        self, optimizer: object = None, *, jit_compile: bool | str | None = None, run_eagerly: bool | None = None
+    ) -> None:
+        """Compiles the agents that are not compiled yet, with their tuned optimizers.
+
+        Args:
+            optimizer: A copy of it replaces each agent's.
+            jit_compile, run_eagerly: Set for every agent.
+        """
+        shared = None if optimizer is None else as_optimizer("optimizer", optimizer)
+        for agent in self._agents.values():
+            if not agent.compiled:
+                agent.compile()
+            if shared is not None:
+                agent.optimizer = clone(shared)
+            for setting, value in {"jit_compile": jit_compile, "run_eagerly": run_eagerly}.items():
+                if value is not None:
+                    setattr(agent, setting, value)
+        self.compiled, self.stop_training = True, False
+
+    def fit(
+        self,
+        env: object,
+        steps: int | None = None,
+        *,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        num_envs: int | None = None,
+        workers: int = 0,
+        max_episode_steps: int | None = None,
+        validation_env: object = None,
+        validation_episodes: int = 10,
+        validation_freq: int | Sequence[int] = 1,
+        info_keys: Sequence[str] = (),
+        callbacks: object = None,
+        initial_epoch: int = 0,
+        verbose: int | str = "auto",
+    ) -> keras.callbacks.History:
+        """As `Agent.fit`. A step is one decision of any player that learns."""
+        if not self.compiled:
+            raise ValueError("Call `team.compile()` before `fit`.")
+        request = Request(
+            env,
+            steps,
+            epochs,
+            steps_per_epoch,
+            num_envs,
+            workers,
+            max_episode_steps,
+            validation_env,
+            validation_episodes,
+            validation_freq,
+            info_keys,
+            callbacks,
+            initial_epoch,
+            verbose,
+        )
+        with contextlib.ExitStack() as stack:
+            for agent in self._agents.values():
+                stack.enter_context(agent._learner.one_fit())
+            return fit(self, Trainee(self._cast(), None, self._checkpoints, self._status_logs), request)
+
+    def evaluate(
+        self,
+        env: object,
+        episodes: int = 10,
+        *,
+        deterministic: bool = True,
+        max_episode_steps: int | None = None,
+        info_keys: Sequence[str] = (),
+        return_episodes: bool = False,
+        seed: int | None = None,
+        callbacks: object = None,
+        verbose: int | str = "auto",
+    ) -> dict[str, Any]:
+        """As `Agent.evaluate`, with each member's figures too."""
+        return evaluation.evaluate(
+            self,
+            self._cast(),
+            env,
+            episodes=episodes,
+            deterministic=deterministic,
+            max_episode_steps=max_episode_steps,
+            info_keys=info_keys,
+            return_episodes=return_episodes,
+            seed=seed,
+            callbacks=callbacks,
+            verbose=verbose,
+        )
+
+    def act(
+        self,
+        observations: Mapping[Hashable, Nest],
+        *,
+        deterministic: bool = True,
+        action_mask: Mapping[Hashable, object] | None = None,
+    ) -> dict[Hashable, Nest]:
+        """An action for each player in `observations`. Masks are by player too, as is a recurrent state."""
+        if not isinstance(observations, Mapping):
+            raise TypeError(f"Expected `observations` to be a dict by player. Received: {observations!r:.100}.")
+        masks = action_mask or {}
+        return {
+            player: self._act(player, seen, masks.get(player), deterministic) for player, seen in observations.items()
+        }
+
+    def reset_state(self) -> None:
+        """Tells `act` that a new episode starts."""
+        self._acting.queries.clear()
+
+    def save(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
+        """Writes one `.keras` file with all that the members' training needs."""
+        self._write(filepath, ".keras", overwrite)
+
+    def save_weights(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
+        """Writes a `.weights.h5` file, which holds what `save` does but for the configs."""
+        self._write(filepath, ".weights.h5", overwrite)
+
+    def load_weights(self, filepath: str | os.PathLike[str], training_state: bool = True) -> None:
+        """As `Agent.load_weights`, from the file of a team whose agents had the same names."""
+        self._checkpoints.load_weights(str(filepath), _checks.flag("training_state", training_state))
+        if training_state and all(agent.compiled for agent in self._agents.values()):
+            self.compile()
+
+    def get_weights(self) -> list[np.ndarray]:
+        return [weight for agent in self._agents.values() for weight in agent.get_weights()]
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        if len(weights) != len(self.weights):
+            raise ValueError(f"Expected {len(self.weights)} weights, as from `get_weights`. Received: {len(weights)}.")
+        start = 0
+        for agent in self._agents.values():
+            agent.set_weights(weights[start : start + len(agent.weights)])
+            start += len(agent.weights)
+
+    def summary(self, *args: object, **kwargs: object) -> None:
+        for agent in self._agents.values():
+            agent.summary(*args, **kwargs)
+
+    def export(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ValueError("Each member is served on its own. Call `team.agents[name].export(path)`.")
+
+    def predict(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ValueError("Call `team.act` with a dict by player, or `team.agents[name].predict` with a batch.")
+
+    def _cast(self) -> Cast:
+        members = {key: agent._as_member(lambda agent=agent: agent.trainable) for key, agent in self._agents.items()}
+        scripts = {key: member for key, member in self._members.items() if key not in members}
+        return Cast(members, scripts, self._clock)
+
+    def _status_logs(self) -> dict[str, float]:
+        logs = {key: {"steps": agent.steps, **agent.status_logs()} for key, agent in self._agents.items()}
+        return {f"{key}_{name}": value for key, own in logs.items() for name, value in own.items()}
+
+    def _act(self, player: Hashable, observation: Nest, mask: object, deterministic: bool) -> Nest:
+        if (key := member_for(player, self._members)) is None:
+            raise ValueError(f"No member of the team plays {player!r}. The members are {list(self._members)}.")
+        member = self._members[key]
+        if isinstance(member, str):
+            raise ValueError(f"{player!r} plays at random. Leave it out, and sample from `env.action_space(player)`.")
+        if not isinstance(member, Agent):
+            in_observation = observation.get("action_mask") if isinstance(observation, Mapping) else None
+            return member(observation, in_observation if mask is None else mask)
+        parts = member._built_parts()
+        with parts.learner.compiler.lock:
+            parts.learner.follow_layer_numbers()
+            if player not in self._acting.queries:
+                self._acting.queries[player] = Queries(parts.policy, parts.masking, parts.clock.user_rng)
+            return self._acting.queries[player].act(observation, mask, deterministic)
+
+    def _write(self, filepath: str | os.PathLike[str], suffix: str, overwrite: bool) -> None:
+        if not (path := self._checkpoints.locate(filepath)).endswith(suffix):
+            raise ValueError(f"Expected a path that ends in {suffix}. Received: {path}.")
+        with self._locked():
+            self._checkpoints.save(self, path, overwrite)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for agent in self._agents.values():
+                stack.enter_context(agent._built_parts().learner.compiler.lock)
+            yield
+
+    # What Keras and its callbacks use.
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return [weight for agent in self._agents.values() for weight in agent.weights]
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        return [metric for agent in self._agents.values() for metric in agent.metrics]
+
+    def __getattr__(self, name: str) -> Any:
+        # Not a property, which Keras would try to save.
+        if name != "optimizer" or "_acting" not in vars(self):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        learning = {key: agent._learner.optimizers for key, agent in self._agents.items() if agent.trainable}
+        built = {key: optimizers for key, optimizers in learning.items() if optimizers is not None}
+        return TeamOptimizers(built) if built else None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if "_acting" in vars(self) and name in ("optimizer", "trainable", "jit_compile", "run_eagerly", "loss"):
+            raise AttributeError(f"Set `{name}` on a member, as in `team.agents[name].{name}`.")
+        super().__setattr__(name, value)
+
+    def get_config(self) -> dict[str, Any]:
+        for key, member in self._members.items():
+            if not isinstance(member, Agent | str) and keras.saving.get_registered_name(member) == member.__name__:
+                raise ValueError(
+                    f'The member "{key}" is a function, which a file cannot hold. Register it with '
+                    "`keras.saving.register_keras_serializable`, or use `save_weights`."
+                )
+        agents = [[key, keras.saving.serialize_keras_object(member)] for key, member in self._members.items()]
+        return {"agents": agents, "seed": self._clock.seed, "name": self.name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Mapping[str, object] | None = None) -> Self:
+        agents = {key: keras.saving.deserialize_keras_object(m, custom_objects) for key, m in config["agents"]}
+        return cls(agents, seed=config["seed"], name=config["name"])
+
+    def get_compile_config(self) -> dict[str, Any]:
+        return {"compiled": True} if self.compiled else {}
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile()
+
+    def save_own_variables(self, store: Store) -> None:
+        self._checkpoints.write_state(self, store)
+
+    def load_own_variables(self, store: Store) -> None:
+        self._checkpoints.read_state(self, store)
+
+    def save_assets(self, folder: str) -> None:
+        self._checkpoints.save_assets(folder)
+
+    def load_assets(self, folder: str | None) -> None:
+        self._checkpoints.load_assets(self, folder)
+
+
+class _Acting:
+    """The episode that `act` plays for each player."""
+
+    def __init__(self) -> None:
+        self.queries: dict[Hashable, Queries] = {}
+
+
+def _checked_members(agents: object) -> dict[str, Any]:
+    example = '{"adversary": kerasrl.PPO(), "agent": kerasrl.DQN()}'
+    if not isinstance(agents, Mapping) or not any(isinstance(member, Agent) for member in agents.values()):
+        raise TypeError(f"Expected `agents` to be like {example}. Received: {agents!r:.200}.")
+    members = {str(key): member for key, member in agents.items()}
+    for key, member in members.items():
+        is_function = callable(member) and not isinstance(member, type | keras.Layer)
+        if not (isinstance(member, Agent) or is_function or (isinstance(member, str) and member == "random")):
+            raise TypeError(
+                f'Expected the member "{key}" to be an agent, "random" or a function. Received: {member!r}.'
+            )
+        if key in ("", "val") or key.startswith("val_"):
+            raise ValueError(f'A member cannot be named "{key}", since its name starts its logs. Rename the player.')
+        if isinstance(member, Agent) and sum(other is member for other in members.values()) > 1:
+            raise ValueError(
+                f'The agent of "{key}" is in the team twice. To share one, give its players names that differ only in '
+                'a number, as "agent_0" and "agent_1" do, and name the member "agent".'
+            )
+    return members

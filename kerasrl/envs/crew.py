@@ -1,0 +1,143 @@
+"""The actors of one run: other processes, here or on other machines.
+
+An actor is a `Server` with a few environments, and holds no model. A transport, `workers` or `ray`,
+supplies an `Actor` to reach each one.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+
+from kerasrl.envs.games.roster import Roster
+from kerasrl.envs.interface import Interface
+from kerasrl.envs.observations import BadValue
+from kerasrl.envs.server import Answer, Opened, Recipe
+
+# An actor that is silent for this long is reported, and again each time that its silence has doubled.
+SILENCE_SECONDS = 60.0
+
+
+class ActorFailed(RuntimeError):
+    """An actor raised, died or hung. The message has its traceback, where there is one."""
+
+
+def maker_of(env: Callable[[], object] | str, max_steps: int | None = None) -> Callable[[], object]:
+    """For an id, a function that makes the environment in any process. A function is returned as it is."""
+    if not isinstance(env, str):
+        return env
+    # The user's limit replaces the entry's.
+    return partial(gymnasium.make, gymnasium.registry.get(env, env), max_episode_steps=max_steps)
+
+
+class Actor:
+    """The learner's handle on one `Server`. Making one must not wait long. One request is open at a time."""
+
+    def request(self, method: str, *arguments: object) -> None:
+        """Sends a request without waiting. A failure shows in `result`."""
+        raise NotImplementedError
+
+    def result(self, timeout: float) -> Answer | None:
+        """The server's answer, or None if the time is up. Raises `ActorFailed` if the actor is gone."""
+        raise NotImplementedError
+
+    def share(self, interface: Interface, rows: int) -> list[np.ndarray] | None:
+        """Shared memory into which the server will write its frames, if the transport has any."""
+        return None
+
+    def started(self) -> bool:
+        """False if the server never ran, as on a machine that is gone. Its environments are not to blame for that."""
+        return True
+
+    def stop(self, gently: bool) -> None:
+        """Ends the actor. `gently` is for one that is idle, and so can be asked to close its environments."""
+        raise NotImplementedError
+
+    @classmethod
+    def wait(cls, actors: Sequence[Self], timeout: float) -> list[Self]:
+        """Those whose `result` will not block, as soon as there is one or the time is up."""
+        raise NotImplementedError
+
+
+class Crew:
+    """Spreads environments evenly over actors, and passes requests to them.
+
+    Attributes:
+        spans: Each actor's environments.
+        busy: The actors whose request is open.
+    """
+
+    def __init__(self, launch: Callable[[], Actor], recipe: Recipe, workers: int) -> None:
+        if workers > recipe.count:
+            raise ValueError(
+                f"`workers` is {workers}, which is more than the {recipe.count} environments. Raise `num_envs`."
+            )
+        self.num_envs, self._launch = recipe.count, launch
+        self.spans = np.array_split(np.arange(recipe.count), workers)
+        self.recipes = [dataclasses.replace(recipe, count=len(span)) for span in self.spans]
+        self.actors: list[Actor] = []
+        self.busy: set[int] = set()
+
+    def start(self) -> Opened | Roster:
+        """Starts the actors, and returns what they made: environments, or games with these players."""
+        try:
+            for index, recipe in enumerate(self.recipes):
+                self.actors.append(self._launch())
+                self.request(index, "open", recipe)
+            return [self.result(index) for index in range(len(self.actors))].pop()
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        """Ends the actors."""
+        for index, actor in enumerate(self.actors):
+            actor.stop(gently=index not in self.busy)
+        self.actors = []
+
+    def replace(self, index: int) -> None:
+        """Ends an actor and starts another, which has no environments until it gets its recipe."""
+        self.actors[index].stop(gently=False)
+        self.busy.discard(index)
+        self.actors[index] = self._launch()
+
+    def request(self, index: int, method: str, *arguments: object) -> None:
+        self.actors[index].request(method, *arguments)
+        self.busy.add(index)
+
+    def result(self, index: int) -> Any:
+        span = self.spans[index]
+        try:
+            outcome, value = self._await(index)
+        except ActorFailed as error:
+            outcome, value = "failed", str(error)
+        self.busy.discard(index)
+        if outcome == "bad value":
+            raise BadValue(value[0], value[1], int(span[value[2]]))
+        if outcome == "failed":
+            raise ActorFailed(f"The worker for environments {span[0]} to {span[-1]} failed:\n\n{value}")
+        return value
+
+    def drop_requests(self) -> None:
+        """Waits for the open ones, and ignores their answers."""
+        for index in list(self.busy):
+            self.busy.discard(index)
+            self._await(index)
+
+    def show_warning(self, message: str) -> None:
+        warnings.warn(message, stacklevel=2)
+
+    def _await(self, index: int) -> Answer:
+        span, silence, timeout = self.spans[index], 0.0, SILENCE_SECONDS
+        while (answer := self.actors[index].result(timeout)) is None:
+            silence = timeout = silence + timeout
+            self.show_warning(
+                f"The worker for environments {span[0]} to {span[-1]} has not answered for {silence:g} seconds, and "
+                "the run is waiting for it. If one of them hangs, give its simulator a timeout, or train with IMPALA, "
+                "which replaces such a worker."
+            )
+        return answer

@@ -1,0 +1,1 @@
+"""Environments with several players, in either of the APIs of PettingZoo, which is never imported."""

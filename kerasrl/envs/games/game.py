@@ -1,0 +1,134 @@
+"""One game, as a series of turns. What the Parallel and the AEC API have in common is here."""
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerasrl.envs.environment import Info
+from kerasrl.envs.frame import Frame
+from kerasrl.envs.games.central import CentralView
+from kerasrl.envs.games.roster import Roster
+from kerasrl.envs.interface import as_rewards
+from kerasrl.envs.masks import find_unread_mask, missing_mask
+from kerasrl.envs.observations import BadValue
+
+
+class Turn(NamedTuple):
+    """What a player is told. Unless its episode has `ended`, it must act next.
+
+    Attributes:
+        frame: One row, which nothing changes later.
+        reward: All that it has earned since it last acted, on anyone's turn.
+        central: What a central critic sees, if there is one.
+    """
+
+    player: int
+    frame: Frame
+    reward: float
+    ended: bool
+    terminated: bool
+    info: Info
+    central: np.ndarray | None = None
+
+
+class Rules(NamedTuple):
+    """How games are to be run.
+
+    Attributes:
+        max_steps: Truncates a game in which a player is due to act more often than this.
+        central: Whether turns carry what a central critic sees.
+    """
+
+    max_steps: int | None = None
+    use_masks: bool = True
+    central: bool = False
+
+
+class Game:
+    """`reset` and `step` return the turns that follow. The game is over when none of them asks for an action.
+
+    Attributes:
+        masks_in_info: Set by `reset`: whether the players' infos have masks.
+    """
+
+    def __init__(self, env: Any, roster: Roster) -> None:
+        self.env, self.roster, self.rules = env, roster, Rules()
+        self.show_warning: Callable[[str], None] = lambda message: warnings.warn(message, stacklevel=2)
+        self.central = CentralView(env, roster)
+        self.masks_in_info = False
+        self._players = {name: player for player, name in enumerate(roster.names)}
+        self._has_started = False
+        # The players that have given a mask, and so must go on doing so.
+        self._masked: set[int] = set()
+
+    def reset(self, seed: int | None) -> list[Turn]:
+        raise NotImplementedError
+
+    def step(self, actions: Mapping[int, object]) -> list[Turn]:
+        raise NotImplementedError
+
+    def _player(self, name: Hashable) -> int:
+        if name not in self._players:
+            raise BadValue(f"the unknown player {name!r}", "List every player that may join in `possible_agents`.")
+        return self._players[name]
+
+    def _look_for_masks(self, infos: Mapping[Hashable, Info]) -> None:
+        """In the first episode, from the infos that `reset` gave."""
+        if self._has_started or not self.rules.use_masks:
+            return
+        self._has_started = True
+        self.masks_in_info = any("action_mask" in (infos.get(name) or {}) for name in self.roster.names)
+        for name, interface in zip(self.roster.names, self.roster.interfaces):
+            unmasked = interface.actions.discrete and interface.mask_leaf is None and not self.masks_in_info
+            if unmasked and (place := find_unread_mask(self.env, infos.get(name) or {}, interface)):
+                self.show_warning(
+                    f"The game's {place} looks like an action mask, but it is not read, and players may take illegal "
+                    'actions. Give a 1 for each legal action and a 0 for the others in the "action_mask" of the '
+                    'player\'s info, or under the "action_mask" key of its Dict observation.'
+                )
+                return
+
+    def _turn(
+        self, player: int, observation: object, reward: object, terminated: bool, truncated: bool, info: Info | None
+    ) -> Turn:
+        interface, info = self.roster.interfaces[player], dict(info or {})
+        ended = bool(terminated or truncated)
+        try:
+            if terminated and observation is None:
+                frame = interface.zeros((1,), self._is_masked(player))
+            else:
+                frame = interface.frame(observation, self._mask(player, observation, info, ended)).copy()
+                interface.check(frame, live=not ended)
+            earned = float(as_rewards([reward], 1)[0])
+        except BadValue as error:
+            raise BadValue(f"{error.what} for {self.roster.names[player]}", error.fix) from error.__cause__
+        if ended and frame.mask is not None and not frame.mask.any():
+            # Games show no legal action to a player who is not on turn. A time limit must bootstrap all the same.
+            frame.mask[:] = True
+        return Turn(player, frame, earned, ended, bool(terminated), info)
+
+    def _is_masked(self, player: int) -> bool:
+        return is_masked(self.roster, player, self.rules.use_masks, self.masks_in_info)
+
+    def _mask(self, player: int, observation: object, info: Info, final: bool) -> object:
+        interface = self.roster.interfaces[player]
+        if not (self.rules.use_masks and interface.actions.discrete):
+            return None
+        if interface.mask_leaf is not None:
+            return interface.observations.flatten(observation)[interface.mask_leaf]
+        if (mask := info.get("action_mask")) is not None:
+            if not self.masks_in_info:
+                raise missing_mask(where=" from `reset`")
+            self._masked.add(player)
+            return mask
+        if player in self._masked and not final:
+            raise missing_mask()
+        return np.ones(interface.actions.width, bool) if self.masks_in_info else None
+
+
+def is_masked(roster: Roster, player: int, use_masks: bool, masks_in_info: bool) -> bool:
+    """Whether a player's frames have masks."""
+    interface = roster.interfaces[player]
+    return use_masks and interface.actions.discrete and (masks_in_info or interface.mask_leaf is not None)

@@ -1,0 +1,122 @@
+"""Plays whole episodes without learning, in environments or in games."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from kerasrl.acting.collector import Collector, Episode, Hook
+from kerasrl.acting.policy import Mode
+from kerasrl.envs.open import Contest, open_pool
+from kerasrl.envs.pool import Pool
+from kerasrl.envs.tensor.pool import TensorPool
+from kerasrl.fitting.casting import Casting
+from kerasrl.fitting.parts import Cast, Parts
+
+# For environments that state no limit of their own.
+STEP_CAP = 100_000
+# A `TensorEnv` plays up to this many episodes side by side.
+_MOST_COPIES = 1024
+
+
+class Scorer(Protocol):
+    """An open environment, and who plays it.
+
+    Attributes:
+        keys: The logs of an episode, besides the usual ones.
+        capped: Whether the last `play` has met an endless episode, and so stops early.
+    """
+
+    keys: tuple[str, ...] = ()
+    capped: bool = False
+
+    def check(self) -> None:
+        """Raises now what playing would raise later, where that is cheap."""
+        return
+
+    def play(self, episodes: int, seed: int, mode: Mode, step_hooks: list[Hook]) -> Iterator[Episode]: ...
+
+
+@contextlib.contextmanager
+def open_scorer(
+    env: object, cast: Cast, episodes: int, max_steps: int | None, info_keys: Sequence[str], source: str
+) -> Iterator[Scorer]:
+    with open_pool(env, cast.spaces(), max_steps=max_steps, default_copies=min(episodes, _MOST_COPIES)) as pool:
+        if isinstance(pool, Contest):
+            casting = Casting(pool, cast, max_steps or STEP_CAP, info_keys, source, trains=False)
+            yield _GameScorer(casting, may_cap=max_steps is None)
+        else:
+            yield _PoolScorer(cast.alone().builder.build_for(pool.interface, source), pool)
+
+
+class _PoolScorer(Scorer):
+    def __init__(self, parts: Parts, pool: Pool) -> None:
+        self._parts, self._pool = parts, pool
+
+    def check(self) -> None:
+        if isinstance(self._pool, TensorPool):
+            self._pool.use_masks = self._parts.masking.wanted
+            self._pool.trace()
+
+    def play(self, episodes: int, seed: int, mode: Mode, step_hooks: list[Hook]) -> Iterator[Episode]:
+        parts, pool = self._parts, self._pool
+        collector = Collector(parts.policy, pool, np.random.default_rng(seed), parts.masking.wanted)
+        collector.start(seed, range(seed + 1, seed + episodes))
+        parts.masking.require(pool.masked)
+        collector.explorer.refresh(mode, pool.masked, 256)
+        collector.step_hooks = step_hooks
+        # Each environment owes a fixed number, or short episodes would be counted more often than long ones.
+        owed = np.bincount(np.arange(episodes) % pool.num_envs, minlength=pool.num_envs)
+        self.capped, ticks = False, 0
+        with collector.blame():
+            while episodes and not self.capped:
+                collector.advance()
+                ticks += 1
+                if ticks >= STEP_CAP and not pool.time_limited:
+                    for index in np.flatnonzero((collector.lengths >= STEP_CAP) & (owed > 0)).tolist():
+                        collector.finish(index, {})
+                        self.capped = True
+                while collector.finished:
+                    episode = collector.finished.pop(0)
+                    if owed[episode.environment]:
+                        owed[episode.environment] -= 1
+                        episodes -= 1
+                        yield episode
+        if self.capped:
+            _warn_of_cap()
+
+
+class _GameScorer(Scorer):
+    def __init__(self, casting: Casting, may_cap: bool) -> None:
+        self._casting, self._may_cap, self.keys = casting, may_cap, casting.keys
+
+    def play(self, episodes: int, seed: int, mode: Mode, step_hooks: list[Hook]) -> Iterator[Episode]:
+        casting, members = self._casting, self._casting.cast.members
+        seating = casting.seat(np.random.default_rng(seed))
+        collector, learners = seating.collector, [name for name, member in members.items() if member.is_learning()]
+        for name, side in seating.agents.items():
+            side.counts = name in (learners or members)
+        collector.start(seed, range(seed + 1, seed + episodes))
+        for name, side in seating.agents.items():
+            side.masked = casting.masked(name)
+            casting.parts[name].masking.require(side.masked)
+            side.refresh(mode, keeps_steps=False)
+        collector.step_hooks, self.capped = step_hooks, False
+        with collector.blame():
+            for _ in range(episodes):
+                while not collector.finished:
+                    collector.advance()
+                self.capped = self._may_cap and collector.longest >= STEP_CAP
+                yield collector.finished.pop(0)
+                if self.capped:
+                    return _warn_of_cap()
+
+
+def _warn_of_cap() -> None:
+    warnings.warn(
+        f"An episode had not ended after {STEP_CAP:,} steps, so evaluation stopped there. "
+        "Pass `max_episode_steps` to set your own limit.",
+        stacklevel=6,
+    )
