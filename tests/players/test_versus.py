@@ -136,7 +136,7 @@ def test_a_mistake_is_named(game, message):
         fit(small(kerasrl.DQN), game)
 
 
-BOARDS = ["chess_v6", "connect_four_v3", "go_v5", "rps_v2", "tictactoe_v3"]
+BOARDS = ["chess_v6", "connect_four_v3", "go_v6", "rps_v2", "tictactoe_v3"]
 PARTICLES = [module.name for module in pkgutil.iter_modules(mpe2.__path__) if module.name[-3:-1] == "_v"]
 
 

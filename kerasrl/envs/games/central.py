@@ -1,6 +1,6 @@
 """What a central critic sees: the game's state, or else all observations, and whose value is asked for."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,11 @@ class CentralView:
         self._has_state: bool | None = None
         self._size: int | None = None
 
-    def read(self, observations: Callable[[], Mapping[Hashable, object]]) -> np.ndarray:
-        """A vector for each player. `observations` gives those of the players that are present."""
+    def read(self, observe: Callable[[Hashable], object]) -> np.ndarray:
+        """A vector for each player. `observe` gives a player's observation, or None if it is not present."""
         if self._has_state is None:
             self._has_state = self._finds_state()
-        state = self._state() if self._has_state else self._joined(observations())
+        state = self._state() if self._has_state else self._joined(observe)
         if self._size not in (None, state.size):
             raise BadValue(f"a `state()` of {state.size} numbers", f"Expected {self._size}, as before.")
         if state.size > MOST_NUMBERS:
@@ -54,9 +54,9 @@ class CentralView:
         except (TypeError, ValueError) as error:
             raise BadValue(f"the `state()` {state!r:.100}", "Return an array, or declare `state_space`.") from error
 
-    def _joined(self, observations: Mapping[Hashable, object]) -> np.ndarray:
+    def _joined(self, observe: Callable[[Hashable], object]) -> np.ndarray:
         parts = []
         for name, interface in zip(self._roster.names, self._roster.interfaces):
-            space, observation = interface.observations.space, observations.get(name)
+            space, observation = interface.observations.space, observe(name)
             parts.append(np.zeros(spaces.flatdim(space)) if observation is None else spaces.flatten(space, observation))
         return np.concatenate(parts, dtype=np.float32)

@@ -53,7 +53,7 @@ class ParallelGame(Game):
     def _with_central(self, turns: list[Turn], observations: ByName) -> list[Turn]:
         if not self.rules.central or all(turn.terminated for turn in turns):
             return turns
-        views = self.central.read(lambda: observations)
+        views = self.central.read(observations.get)
         return [turn._replace(central=views[turn.player]) for turn in turns]
 
 

@@ -65,5 +65,5 @@ class TurnBasedGame(Game):
     def _with_central(self, turn: Turn) -> Turn:
         if not self.rules.central or turn.terminated:
             return turn
-        views = self.central.read(lambda: {name: self.env.observe(name) for name in self.env.agents})
+        views = self.central.read(lambda name: self.env.observe(name) if name in self.env.agents else None)
         return turn._replace(central=views[turn.player])
