@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any, SupportsFloat, TypeGuard
 
 import numpy as np
 
@@ -149,9 +150,12 @@ class GameCollector:
             episode.figures |= {key: (share, 1) for key, share in outcome(episode.total, theirs).items()}
         for side in dict.fromkeys(player.side for player in players if player.side.name):
             own = self._episode(index, [player for player in players if player.side is side])
-            figures = {"episode_return": (own.total, 1), "episode_length": (own.length, 1)}
+            figures: dict[str, tuple[float, float]] = {
+                "episode_return": (own.total, 1),
+                "episode_length": (own.length, 1),
+            }
             figures |= {"reward_per_step": (own.total, own.length)} if own.length else {}
-            figures |= {key: (float(own.info[key]), 1) for key in self._info_keys if _is_number(own.info.get(key))}
+            figures |= {key: (float(value), 1) for key in self._info_keys if _is_number(value := own.info.get(key))}
             episode.figures |= {f"{side.name}_{key}": figure for key, figure in figures.items()}
         self.finished.append(episode)
         self.episodes += 1
@@ -170,11 +174,11 @@ def _mean_info(infos: Sequence[Info]) -> Info:
     """Numbers are averaged over the infos that have them. Any other entry is the last info's."""
     if len(infos) == 1:
         return infos[0]
-    values: Mapping[str, list[object]] = {key: [i[key] for i in infos if key in i] for info in infos for key in info}
+    values: Mapping[str, list[Any]] = {key: [i[key] for i in infos if key in i] for info in infos for key in info}
     return {key: float(np.mean(each)) if all(map(_is_number, each)) else each[-1] for key, each in values.items()}
 
 
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[SupportsFloat]:
     if isinstance(value, np.ndarray):
         return value.shape == () and value.dtype.kind in "biuf"
     return isinstance(value, numbers.Real | np.bool_)

@@ -1,6 +1,7 @@
 """`Team`: several agents that play one game, each its own players."""
 
 import contextlib
+import functools
 import os
 import types
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -214,7 +215,9 @@ class Team(keras.Model):
         raise ValueError("Call `team.act` with a dict by player, or `team.agents[name].predict` with a batch.")
 
     def _cast(self) -> Cast:
-        members = {key: agent._as_member(lambda agent=agent: agent.trainable) for key, agent in self._agents.items()}
+        members = {
+            key: agent._as_member(functools.partial(getattr, agent, "trainable")) for key, agent in self._agents.items()
+        }
         scripts = {key: member for key, member in self._members.items() if key not in members}
         return Cast(members, scripts, self._clock)
 

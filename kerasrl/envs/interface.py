@@ -66,7 +66,7 @@ class Interface:
             kind, ours, theirs = "observation", self.observations.space, other.observations.space
         elif self.actions.space != other.actions.space:
             kind, ours, theirs = "action", self.actions.space, other.actions.space
-        elif None not in (self.central, other.central) and self.central != other.central:
+        elif self.central is not None and other.central is not None and self.central != other.central:
             kind, ours, theirs = "central critic's", self.central, other.central
         else:
             return

@@ -49,8 +49,13 @@ class TeamCheckpoints(RunFiles):
     # Behind the hooks that Keras calls.
 
     def write_state(self, model: keras.Model, store: Store) -> None:
-        header = {"class_name": type(model).__name__, "members": list(self._members), "weights": state.shapes(model)}
-        header |= {"state": self._clock.get_state(), "replay_asset": private.is_in_archive(store)}
+        header = {
+            "class_name": type(model).__name__,
+            "members": list(self._members),
+            "weights": state.shapes(model),
+            "state": self._clock.get_state(),
+            "replay_asset": private.is_in_archive(store),
+        }
         state.write_header(store, header | self.write_position(store))
 
     def read_state(self, model: keras.Model, store: Store) -> None:

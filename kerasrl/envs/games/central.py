@@ -49,8 +49,9 @@ class CentralView:
     def _state(self) -> np.ndarray:
         state, space = self._env.state(), getattr(self._env, "state_space", None)
         try:
-            is_coded = isinstance(space, spaces.Space) and not isinstance(space, spaces.Box)
-            return np.ravel(np.asarray(spaces.flatten(space, state) if is_coded else state, np.float32))
+            if isinstance(space, spaces.Space) and not isinstance(space, spaces.Box):
+                state = spaces.flatten(space, state)
+            return np.ravel(np.asarray(state, np.float32))
         except (TypeError, ValueError) as error:
             raise BadValue(f"the `state()` {state!r:.100}", "Return an array, or declare `state_space`.") from error
 
@@ -58,5 +59,6 @@ class CentralView:
         parts = []
         for name, interface in zip(self._roster.names, self._roster.interfaces):
             space, observation = interface.observations.space, observe(name)
-            parts.append(np.zeros(spaces.flatdim(space)) if observation is None else spaces.flatten(space, observation))
+            flat = np.zeros(spaces.flatdim(space)) if observation is None else spaces.flatten(space, observation)
+            parts.append(np.asarray(flat))
         return np.concatenate(parts, dtype=np.float32)

@@ -35,7 +35,8 @@ class TurnBasedGame(Game):
 
     def _next_turns(self) -> list[Turn]:
         """Takes out the players who are done, until one is due to act or none is left."""
-        env, turns, left = self.env, [], set()
+        env, left = self.env, set()
+        turns: list[Turn] = []
         while env.agents:
             name = env.agent_selection
             player = self._player(name)
