@@ -108,19 +108,17 @@ def test_everything_is_traced_once_with_xla(cls):
 
     options = {"entropy_weight": 0.5} if hasattr(cls, "entropy_weight") else {}
     agent = small(Traced, encoder=keras.Sequential([Counting()]), compile_with={"jit_compile": True}, **options)
-    fit(agent, random_for(cls), 200, validation_env=random_for(cls))
+    # All episodes reach their limit together, since JAX traces once for each power of two of final observations.
+    fit(agent, random_for(cls), 200, validation_env=random_for(cls), max_episode_steps=4)
     agent.act(np.zeros(3), deterministic=False)
-    # JAX traces once for each power of two of rows: here 8 of actions, and 1 of values, as at a lone time limit.
     agent.predict(np.zeros((5, 3)))
-    agent.value(np.zeros(3))
     assert calls.count("train_step") == 1
     calls.clear()
     for name in {"entropy_weight", "epsilon", "clip_range"} & set(dir(cls)):
         setattr(agent, name, 0.25)
-    logs = fit(agent, random_for(cls), 200, validation_env=random_for(cls))
+    logs = fit(agent, random_for(cls), 200, validation_env=random_for(cls), max_episode_steps=4)
     agent.act([0, 1, 0], deterministic=False)
     agent.predict(np.zeros((7, 3), int))
-    agent.value([0, 1, 0])
     assert not calls
     assert logs["seen"] == [0.25 if options else 0] * 2
 
