@@ -51,15 +51,23 @@ def name_of(page):
 def logged(monkeypatch, tmp_path):
     """Cuts training short, in an empty folder. Returns the log keys that kerasrl's own agents have given."""
     compile_, fit, evaluate = kerasrl.Agent.compile, kerasrl.Agent.fit, kerasrl.Agent.evaluate
-    keys = set()
+    team_fit, keys = kerasrl.Team.fit, set()
 
     def quick_compile(agent, *arguments, **options):
         compile_(agent, *arguments, **options | {"jit_compile": False})
 
-    def quick_fit(agent, env, steps=None, **options):
+    def shorten_cycles(agent):
         agent.rollout_steps = min(agent.rollout_steps, 64)
         if isinstance(agent, kerasrl.OffPolicyAgent):
             agent.warmup_steps = min(agent.warmup_steps, 32)
+
+    def quick_team_fit(team, env, steps=None, **options):
+        for agent in team.agents.values():
+            shorten_cycles(agent)
+        return team_fit(team, env, 2000, **options | {"epochs": 2})
+
+    def quick_fit(agent, env, steps=None, **options):
+        shorten_cycles(agent)
         budget = {"epochs": 2, "steps_per_epoch": None, "initial_epoch": 0, "validation_episodes": 1}
         history = fit(agent, env, 128, **options | budget)
         assert agent.updates > 0
@@ -72,6 +80,7 @@ def logged(monkeypatch, tmp_path):
 
     monkeypatch.setattr(kerasrl.Agent, "compile", quick_compile)
     monkeypatch.setattr(kerasrl.Agent, "fit", quick_fit)
+    monkeypatch.setattr(kerasrl.Team, "fit", quick_team_fit)
     monkeypatch.setattr(kerasrl.Agent, "evaluate", quick_evaluate)
     # Both reach for the network, so a block that lacks its `not run` line must fail instead.
     for module in ("ray", "s3fs"):

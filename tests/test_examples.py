@@ -1,6 +1,7 @@
 """A short run of every example, with a score where that is quick, and the trading example's reader of prices."""
 
 import csv
+import io
 import re
 import runpy
 import sys
@@ -20,10 +21,12 @@ RUNS = {
     "atari_dqn": ("--steps 128 --capacity 1000 --episodes 1", r"episode_return\W+-\d\d", "runs/atari/Pong/*.h5"),
     "car_racing_ppo": ("--steps 1024 --episodes 1", r"CarRacing-v3: -?\d+", "runs/car_racing/video/*.mp4"),
     "cartpole": ("--steps 30000", r"scores (\d+) of 500", "policy/saved_model.pb"),
+    "connect_four": ("--steps 30000 --games 200", r"wins (\S+)% of 200", "connect_four.keras"),
     "constrained_ppo": ("", r"PPO .* cost of (\S+)\. .*\nConstrainedPPO scores (\S+) at a cost of (\S+)\. ", None),
     "curiosity_ppo": ("", r"PPO opens the lock in (\d+)%.*\nCuriousPPO opens the lock in (\d+)%", None),
     "custom_a2c": ("--steps 40000", r"A2C scores (\d+)\. Random actions score (\d+)\.", None),
     "football_impala": (f"{FOOTBALL} 256 --episodes 1", r"After 256 frames.* of 1 ", "runs/football/*/agent.keras"),
+    "spread_ppo": ("--steps 4800", r"Each player scores -\d+", "spread.png"),
     "trading_compiled": ("--steps 30000", r"DQN ([+-]\d+\.\d)%, buy-and-hold ([+-]\d+\.\d)%", None),
     "trading_dqn": ("--steps 20000", r"DQN ([+-]\d+\.\d)%, buy-and-hold ([+-]\d+\.\d)%", None),
     "tune": ("--trials 2 --steps 2048", r"best settings are .*units.* score \d+", "runs/tuning/oracle.json"),
@@ -33,6 +36,7 @@ SCORES = {
     "ad_spend_compiled": lambda gap_closed: gap_closed >= 70,
     "ad_spend_ddpg": lambda gap_closed: gap_closed >= 70,
     "cartpole": lambda score: score >= 300,
+    "connect_four": lambda won: won >= 70,
     "constrained_ppo": lambda plain_cost, score, cost: cost <= 3 < plain_cost and score >= 9,
     "curiosity_ppo": lambda plain, curious: plain <= 10 and curious >= 90,
     "custom_a2c": lambda score, random: score >= 5 * random,
@@ -56,13 +60,16 @@ def run(tmp_path, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
-def test_a_short_run(name, run, tmp_path):
+def test_a_short_run(name, run, tmp_path, monkeypatch):
     arguments, printed, written = RUNS[name]
     found = re.search(printed, run(name, arguments))
     assert found
     if found.groups() or name in SCORES:
         assert SCORES[name](*map(float, found.groups())), found[0]
     assert written is None or any(tmp_path.glob(written))
+    if name == "connect_four":
+        monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join("x81234567" * 30)))
+        assert re.search(r"Choose one of.*(You win|You lose|A draw)", run(name, "--play"), re.DOTALL)
     if name == "football_impala":
         run(name, f"{FOOTBALL} 512 --episodes 0")
         with next(tmp_path.rglob("log.csv")).open() as log:
