@@ -10,24 +10,34 @@ from matplotlib import pyplot, ticker
 
 HERE = Path(__file__).parent
 IMAGES = HERE.parent / "docs" / "images"
-LIBRARIES = {"kerasrl": "#d00000", "kerasrl-jax": "#f08080", "stable_baselines3": "#606060", "sbx": "#b0b0b0"}
+COLOURS = {"kerasrl": "#d00000", "kerasrl-jax": "#f08080"}
+RATES = ("kerasrl", "kerasrl-jax", "stable_baselines3", "sbx", "rejax", "limit")
+
+
+def ratio_to(peers: tuple[str, ...], ours: str, result: dict) -> list[float] | None:
+    """The median, the lowest and the highest, beside the one of these peers that has a ratio."""
+    return next(filter(None, (result["ratios"].get(f"{ours} / {peer}") for peer in peers)), None)
 
 
 def speed() -> None:
     results = json.loads((HERE / "results" / "speed.json").read_text())
-    peers = {name: max(rates.get("stable_baselines3", 0), rates.get("sbx", 0)) for name, rates in results.items()}
+    python_peers = ("stable_baselines3", "sbx")
+    shown = {name: result for name, result in results.items() if "rejax" not in result["rates"]}
     figure, panel = pyplot.subplots(figsize=(11, 3.8), layout="constrained")
-    for index, (library, colour) in enumerate(LIBRARIES.items()):
-        ratios = [rates.get(library, 0) / peers[name] for name, rates in results.items()]
-        panel.bar(np.arange(len(results)) + 0.2 * index - 0.3, ratios, 0.2, label=library, color=colour)
-    panel.set_xticks(range(len(results)), results, rotation=30, ha="right")
+    for index, (ours, colour) in enumerate(COLOURS.items()):
+        median, low, high = np.transpose([ratio_to(python_peers, ours, result) for result in shown.values()])
+        places = np.arange(len(shown)) + 0.4 * index - 0.2
+        panel.bar(places, median, 0.4, yerr=(median - low, high - median), label=ours, color=colour)
+    panel.axhline(1, color="black", linewidth=1)
+    panel.set_xticks(range(len(shown)), shown, rotation=30, ha="right")
     panel.set_ylabel("speed, over the faster peer's")
     panel.grid(axis="y", alpha=0.3)
-    panel.legend(ncols=4)
+    panel.legend()
     figure.savefig(IMAGES / "speed.png", dpi=80)
-    for name, rates in results.items():
-        cells = [f"{rates[library]:,.0f}" if library in rates else "" for library in (*LIBRARIES, "limit")]
-        cells += [f"{rates[library] / peers[name]:.2f}" for library in ("kerasrl", "kerasrl-jax")]
+    for name, result in results.items():
+        cells = [f"{result['rates'][library]:,.0f}" if library in result["rates"] else "" for library in RATES]
+        ratios = [ratio_to(peers, ours, result) for peers in (python_peers, ("rejax",)) for ours in COLOURS]
+        cells += ["{:.1f} ({:.1f} to {:.1f})".format(*ratio) if ratio else "" for ratio in ratios]
         print(f"| `{name}` |", " | ".join(cells), "|")
 
 
@@ -64,7 +74,7 @@ def car_racing(folder: Path) -> None:
         panel.imshow(imageio.imread(next(folder.rglob("*.mp4")), index=index))
         panel.set_axis_off()
     log = np.genfromtxt(folder / "log.csv", delimiter=",", names=True)
-    panels[2].plot(log["steps"], log["episode_return"], color=LIBRARIES["kerasrl"], marker=".")
+    panels[2].plot(log["steps"], log["episode_return"], color=COLOURS["kerasrl"], marker=".")
     panels[2].set(xlabel="steps", ylabel="training return")
     panels[2].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     panels[2].grid(alpha=0.3)
