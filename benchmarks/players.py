@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 from gymnasium import spaces
 from mpe2 import simple_spread_v4, simple_tag_v4
@@ -100,9 +99,7 @@ def lost_games(agent: kerasrl.Agent, seat: str, env: AECEnv) -> int:
 
 
 def tictactoe(seed: int) -> str:
-    encoder = keras.Sequential([keras.layers.Flatten()])
     agent = kerasrl.DQN(
-        encoder=encoder,
         hidden_units=(128, 128),
         epsilon=0.4,
         n_step=1,
