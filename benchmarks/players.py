@@ -25,10 +25,10 @@ spread_agent = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "spre
 
 
 def spread(seed: int, central_critic: bool = False) -> str:
-    """Stops once an epoch's 667 training games, which explore, average -12.5. The last weights play 500 others."""
+    """Stops once an epoch's 320 training games, which explore, average -12.5. The last weights play 500 others."""
     agent, make = spread_agent(central_critic, seed), simple_spread_v4.parallel_env
     stop = kerasrl.callbacks.StopAt("episode_return", -12.5)
-    logs = agent.fit(make, 1_996_800, epochs=40, num_envs=16, callbacks=[stop], verbose=0).history
+    logs = agent.fit(make, 1_992_000, epochs=83, num_envs=16, callbacks=[stop], verbose=0).history
     score = agent.evaluate(make, 500, seed=0, verbose=0)["episode_return"]
     return f"{score:.2f} after {agent.steps:,} steps, and {logs['episode_return'][-1]:.2f} in training"
 
@@ -110,7 +110,7 @@ def tictactoe(seed: int) -> str:
         seed=seed,
     )
     agent.compile()
-    agent.fit(Versus(tictactoe_v3.env, kerasrl.SelfPlay(period=5_000)), 150_000, num_envs=64, verbose=0)
+    agent.fit(Versus(tictactoe_v3.env, kerasrl.SelfPlay(period=5_000)), 300_000, num_envs=64, verbose=0)
     env = tictactoe_v3.raw_env()
     env.reset()
     return f"loses {[lost_games(agent, seat, env) for seat in env.possible_agents]} games, by seat"

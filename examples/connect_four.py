@@ -16,7 +16,11 @@ from kerasrl.envs import Versus
 
 
 def train(steps: int, seed: int) -> kerasrl.PPO:
-    agent = kerasrl.PPO(update_epochs=4, entropy_weight=0.02, seed=seed)
+    board, mask = keras.Input((6, 7, 2), name="observation"), keras.Input((7,), name="action_mask")
+    lines = keras.layers.Conv2D(32, 4, padding="same", activation="relu")(board)
+    features = keras.layers.Dense(64, activation="relu")(keras.layers.Flatten()(lines))
+    encoder = keras.Model({"observation": board, "action_mask": mask}, keras.layers.Concatenate()([features, mask]))
+    agent = kerasrl.PPO(encoder=encoder, gamma=0.9, gae_lambda=0.8, update_epochs=4, entropy_weight=0.05, seed=seed)
     agent.compile(keras.optimizers.Adam(1e-3, global_clipnorm=0.5))
     game = Versus(connect_four_v3.env, kerasrl.SelfPlay(pool_size=8, period=20_000))
     agent.fit(game, steps, num_envs=64, validation_env=Versus(connect_four_v3.env, "random"), validation_episodes=50)

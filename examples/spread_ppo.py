@@ -4,23 +4,42 @@ Needs `pip install ".[players,plot]"`. It leaves a picture of three games.
 """
 
 import argparse
+from typing import Any
 
+import keras
 import numpy as np
+from keras import ops
 from matplotlib import pyplot
 from mpe2 import simple_spread_v4
 
 import kerasrl
 
 
+class NearestFirst(keras.Layer):
+    """Sorts landmarks and the other players by distance, so that one lesson covers all their orders."""
+
+    def call(self, observation: Any) -> Any:
+        landmarks = self.by_distance(ops.reshape(observation[:, 4:10], (-1, 3, 2)))
+        others = self.by_distance(ops.reshape(observation[:, 10:14], (-1, 2, 2)))
+        gaps = ops.norm(landmarks[:, :, None, :2] - others[:, None, :, :2], axis=3)
+        parts = [ops.reshape(part, (-1, size)) for part, size in ((landmarks, 9), (others, 6), (gaps, 6))]
+        return ops.concatenate([observation[:, :2], *parts], axis=1)
+
+    def by_distance(self, offsets: Any) -> Any:
+        distance = ops.norm(offsets, axis=2, keepdims=True)
+        return ops.take_along_axis(ops.concatenate([offsets, distance], axis=2), ops.argsort(distance, axis=1), axis=1)
+
+
 def make_agent(central_critic: bool, seed: int) -> kerasrl.PPO:
     agent = kerasrl.PPO(
+        encoder=keras.Sequential([keras.Input((18,)), NearestFirst()]),
         hidden_units=(128, 128),
         activation="relu",
-        rollout_steps=4800,
-        batch_size=600,
-        gamma=0.95,
+        rollout_steps=2400,
+        batch_size=300,
+        gamma=0.9,
+        gae_lambda=0.8,
         entropy_weight=0.005,
-        normalize_observations=True,
         normalize_rewards=True,
         central_critic=central_critic,
         seed=seed,
@@ -49,7 +68,7 @@ def draw_games(agent: kerasrl.PPO, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=2_000_000)
+    parser.add_argument("--steps", type=int, default=400_000)
     parser.add_argument("--central-critic", action="store_true")
     parser.add_argument("--picture", default="spread.png")
     parser.add_argument("--seed", type=int, default=0)
