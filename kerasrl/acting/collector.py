@@ -104,7 +104,7 @@ class Collector:
         pool = self.pool
         acted_on = self.frame.copy() if self.step_hooks else self.frame
         action = self.explorer.choose(self.frame).action
-        env_action = pool.interface.to_env(action)
+        env_action = pool.interface.actions.to_env(action)
         start = time.perf_counter()
         pool.send(ALL, env_action)
         step = pool.recv()

@@ -35,7 +35,7 @@ class Queries:
     def act(self, observation: Nest, mask: object, deterministic: bool) -> Nest:
         frame = self._single_frame(observation, mask)
         if deterministic and not self._policy.spec.state_size:
-            return self._interface.to_env(self._policy.best_action(frame))[0]
+            return self._interface.actions.to_env(self._policy.best_action(frame))[0]
         explorer = self._episode()
         if explorer.state is not None:
             self._player = threading.current_thread()
@@ -45,12 +45,13 @@ class Queries:
             self._draws[_fingerprint(frame)] = action
             if len(self._draws) > _REMEMBERED_DRAWS:
                 del self._draws[next(iter(self._draws))]
-        return self._interface.to_env(action)[0]
+        return self._interface.actions.to_env(action)[0]
 
     def unclipped(self, frame: Frame, action: np.ndarray) -> np.ndarray:
         """The draw behind a Box action that `act` clipped, which is what a policy gradient needs."""
         draw, actions = self._draws.pop(_fingerprint(frame), action), self._interface.actions
-        return draw if np.allclose(actions.decode(draw), actions.decode(action)) else action
+        pairs = zip(*(actions.flatten(actions.decode(each)).values() for each in (draw, action)))
+        return draw if all(np.allclose(*pair) for pair in pairs) else action
 
     def ask(self, query: Query, observation: Nest, mask: object) -> np.ndarray:
         """The answer for one observation. It leaves a recurrent agent's state as it is."""
@@ -62,7 +63,8 @@ class Queries:
         states, step = self._checked_state(state, frame.size), self._policy.bind(Mode.BEST, frame.masked)
         parts = [slice(start, start + batch_size) for start in range(0, frame.size, batch_size)]
         choices = [step(frame.at(part), None if states is None else states[part], None) for part in parts]
-        action = self._interface.to_env(np.concatenate([choice.action for choice in choices]))
+        actions = self._interface.actions
+        action = actions.stack(actions.to_env(np.concatenate([choice.action for choice in choices])))
         return Choice(action, None, None if states is None else np.concatenate([choice.state for choice in choices]))
 
     def serve(
@@ -73,7 +75,7 @@ class Queries:
         values = interface.observations.flatten(observations)
         leaves = tuple(ops.cast(value, leaf.dtype.name) for leaf, value in zip(interface.leaves, values))
         if (mask := self._find_mask(observations, mask)) is not None:
-            mask = ops.reshape(ops.cast(mask, "bool"), (-1, interface.actions.width))
+            mask = ops.reshape(ops.cast(mask, "bool"), (-1, interface.actions.mask_width))
         if state is None and self._policy.spec.state_size:
             state = self._policy.initial_state(ops.shape(leaves[0])[0])
         choice = self._policy.step(Frame(leaves, mask), state, noise)
@@ -98,7 +100,7 @@ class Queries:
 
     def _frame(self, observation: Nest, mask: object, rows: int | None = None) -> Frame:
         interface, mask = self._interface, self._find_mask(observation, mask)
-        if mask is not None and not interface.actions.discrete:
+        if mask is not None and not interface.actions.sizes:
             raise ValueError(
                 f"`action_mask` applies to discrete actions. The action space is {interface.actions.space}."
             )

@@ -105,7 +105,7 @@ class AgentSide(Side):
                 None if state is None else state[row],
                 None if next_state is None else next_state[row],
             )
-        return self._policy.spec.interface.to_env(action)
+        return self._policy.spec.interface.actions.to_env(action)
 
     def hear(self, turn: Turn, seat: int) -> None:
         if (decision := self._open.pop(seat, None)) is None:
@@ -177,7 +177,7 @@ class PastChooser(Chooser):
                 copy.explorer.refresh(Mode.EXPLORE, frame.masked, 64, copy.weights)
                 copy.is_fresh = True
             actions[rows] = copy.explorer.choose(frame.at(rows), seats[rows]).action
-        return interface.to_env(actions)
+        return interface.actions.to_env(actions)
 
 
 class _Copy:

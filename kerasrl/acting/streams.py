@@ -73,7 +73,7 @@ def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None) ->
         observation = columns[prefix + "observation"]
         mask = masking.find(observation, columns.get(prefix + "action_mask"))
         mask = default_mask if mask is None else mask
-        if mask is not None and not interface.actions.discrete:
+        if mask is not None and not interface.actions.sizes:
             raise ValueError(f"Action masks apply to discrete actions. Received: {interface.actions.space}.")
         frame = interface.frame(observation, mask if masking.wanted else None, rows)
         interface.check(frame, live)
@@ -81,7 +81,7 @@ def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None) ->
 
     frame = read("", True)
     # Nothing is chosen after an end, so there the mask may be left out.
-    all_legal = np.broadcast_to(True, (rows, interface.actions.width) if rows else interface.actions.width)
+    all_legal = np.broadcast_to(True, (rows, interface.actions.mask_width) if rows else interface.actions.mask_width)
     next_frame = read("next_", ~ended, all_legal if frame.masked and ended.all() else None)
     if frame.masked != next_frame.masked:
         raise ValueError("Expected both `action_mask` and `next_action_mask`, or neither.")

@@ -379,7 +379,7 @@ class Agent(keras.Model, metaclass=AgentType):
     def action_probabilities(self, observation: Nest, *, action_mask: object = None) -> np.ndarray:
         """The probability of each discrete action while the agent explores."""
         policy = self._built_parts().policy
-        if not self.action_layout.discrete:
+        if not self.action_layout.sizes:
             raise ValueError(f"Only discrete actions have probabilities. Received: {self.action_space}. Use `act`.")
         return self._ask(policy.probabilities, observation, action_mask)
 
@@ -645,7 +645,7 @@ class Agent(keras.Model, metaclass=AgentType):
                     f"An agent with `central_critic` is built for a PettingZoo game, and not for {source}."
                 )
             self.check_actions(ours.actions)
-            if self.use_action_mask is True and not ours.actions.discrete:
+            if self.use_action_mask is True and not ours.actions.sizes:
                 raise ValueError(f"`use_action_mask` applies to discrete actions. Received: {ours.actions.space}.")
             with self._unbuilt_on_failure():
                 self._assignments.recording = False

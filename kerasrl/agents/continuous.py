@@ -86,8 +86,9 @@ class ContinuousAgent(OffPolicyAgent):
 
     def check_actions(self, actions: Actions) -> None:
         name = type(self).__name__
-        if actions.discrete:
-            raise ValueError(f"{name} needs Box actions. Received: {actions.space}. Use DQN or PPO.")
+        if actions.sizes:
+            other = "DQN or PPO" if actions.discrete else "PPO"
+            raise ValueError(f"{name} needs Box actions. Received: {actions.space}. Use {other}.")
         if not actions.bounded.all():
             raise ValueError(
                 f"{name} needs bounded actions, and dimensions {np.flatnonzero(~actions.bounded).tolist()} of "

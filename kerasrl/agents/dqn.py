@@ -166,7 +166,8 @@ class DQN(OffPolicyAgent):
 
     def check_actions(self, actions: Actions) -> None:
         if not actions.discrete:
-            raise ValueError(f"DQN needs discrete actions. Received: {actions.space}. Use SAC, TD3 or PPO.")
+            other = "PPO" if actions.sizes else "SAC, TD3 or PPO"
+            raise ValueError(f"DQN needs discrete actions. Received: {actions.space}. Use {other}.")
         if not actions.single and math.prod(actions.sizes) > _MAX_COMBINATIONS:
             raise ValueError(
                 f"DQN values every combination of choices, up to {_MAX_COMBINATIONS:,}, and {actions.space} has "

@@ -23,7 +23,7 @@ from kerasrl.learning.sequences import step_through
 from kerasrl.networks.actor_critic import ActorCritic, Models
 from kerasrl.networks.central import CentralCritic
 from kerasrl.networks.states import StateLayout
-from kerasrl.ops import Categorical, Distribution, Normal, generalized_advantages
+from kerasrl.ops import Categorical, Distribution, Joint, Normal, generalized_advantages
 
 
 class OnPolicyAgent(Agent):
@@ -31,7 +31,8 @@ class OnPolicyAgent(Agent):
 
     Args:
         actor: From the observation to logits, or to probabilities if it ends in a softmax. For a Box, to
-            the mean action, where -1 and 1 are the Box's bounds.
+            the mean action, where -1 and 1 are the Box's bounds. For a Dict or a Tuple, to all logits
+            and then all means, side by side.
         critic: From the observation to its value.
         network: In place of both: one model with the two outputs.
         recurrent_units: Gives the default actor and critic a GRU each, for tasks that need memory.
@@ -85,7 +86,8 @@ class OnPolicyAgent(Agent):
         self.actor, self.critic, self.network = self._actor_critic.build(self._factory, actions, self.recurrent_units)
         if not actions.discrete:
             initial = keras.initializers.Constant(-0.5)
-            self.log_stddev = self.add_weight(shape=actions.shape, initializer=initial, name="log_stddev")
+            shape = (actions.width - actions.mask_width,)
+            self.log_stddev = self.add_weight(shape=shape, initializer=initial, name="log_stddev")
         if (central := self._interface.central) is not None:
             self._central = CentralCritic(self._factory, spaces.flatdim(central))
 
@@ -125,7 +127,10 @@ class OnPolicyAgent(Agent):
         output = self._actor_critic.policy_output(observation, memory)
         if actions.discrete:
             return Categorical(output, action_mask, None if actions.single else actions.sizes)
-        return Normal(output, ops.exp(self.log_stddev))
+        if not actions.sizes:
+            return Normal(output, ops.exp(self.log_stddev))
+        logits, mean = output[..., : actions.mask_width], output[..., actions.mask_width :]
+        return Joint(Categorical(logits, action_mask, actions.sizes), Normal(mean, ops.exp(self.log_stddev)))
 
     def state_value(self, observation: Nest, action_mask: Tensor | None = None, **memory: Nest) -> Tensor:
         return self._actor_critic.value(observation, memory)

@@ -26,14 +26,14 @@ class Servable:
 
     Attributes:
         inner_dtypes: What `policy` takes for each input. JAX has no 64-bit types, so casts happen here.
-        noise: "gumbel" or "normal", and the width.
+        noise: How many Gumbel numbers a draw takes, and then how many normal ones.
     """
 
     policy: Policy
     inputs: Specs
     inner_dtypes: Mapping[str, DTypeLike]
-    action_dtype: DTypeLike
-    noise: tuple[str, int]
+    action_dtypes: Mapping[str, DTypeLike]
+    noise: tuple[int, int]
 
     def write(self, path: Path, format: str) -> None:
         if format == "tf_saved_model":
@@ -77,20 +77,19 @@ class Servable:
         def serve(*tensors: tf.Tensor) -> dict[str, object]:
             named = {name: tf.cast(tensor, self.inner_dtypes[name]) for name, tensor in zip(self.inputs, tensors)}
             outputs = run(named, _draw(*self.noise, rows=tf.shape(tensors[0])[0]) if samples else None)
-            return {**outputs, "action": tf.cast(outputs["action"], self.action_dtype)}
+            return outputs | {name: tf.cast(outputs[name], dtype) for name, dtype in self.action_dtypes.items()}
 
         specs = [tf.TensorSpec((None, *shape), dtype, name) for name, (shape, dtype) in self.inputs.items()]
         return tf.function(serve, input_signature=specs, autograph=False)
 
 
-def _draw(kind: str, width: int, rows: tf.Tensor) -> tf.Tensor:
+def _draw(gumbel_width: int, normal_width: int, rows: tf.Tensor) -> tf.Tensor:
     # Seeded by the clock: with TensorFlow's own seeds, each load of a model would repeat the same draws.
     clock = tf.cast(tf.timestamp() * 1e6, tf.int64)
     seed = tf.stack([clock, tf.random.uniform((), maxval=2**62, dtype=tf.int64)])
-    if kind == "normal":
-        return tf.random.stateless_normal((rows, width), seed)
-    uniform = tf.random.stateless_uniform((rows, width), seed, minval=np.finfo(np.float32).tiny)
-    return -tf.math.log(-tf.math.log(uniform))
+    uniform = tf.random.stateless_uniform((rows, gumbel_width), seed, minval=np.finfo(np.float32).tiny)
+    normal = tf.random.stateless_normal((rows, normal_width), seed + 1)
+    return tf.concat([-tf.math.log(-tf.math.log(uniform)), normal], axis=1)
 
 
 def _from_jax(policy: Policy, inputs: Specs) -> Policy:

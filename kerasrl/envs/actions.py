@@ -6,13 +6,14 @@ acting and exports share it.
 """
 
 import warnings
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
 
-from kerasrl._types import Tensor
+from kerasrl._types import Nest, Tensor
 from kerasrl.envs.observations import BadValue
 
 # Bounds such as float32's maximum stand for "no bound".
@@ -26,8 +27,12 @@ class Actions(Protocol):
 
     Attributes:
         shape, dtype: Of one action, as agents hold it.
-        width: The choices of all factors together, or a Box's dimensions.
+        discrete: Whether all of it is.
+        width: The choices of all factors together, plus a Box's dimensions.
+        mask_width: Those choices alone.
         noise_width: How many random numbers one exploring action takes.
+        gumbel_width: How many of them, from the first, are Gumbel. The others are normal.
+        leaves: Each part that is no Dict or Tuple, by its path.
         sizes: The choices of each factor. A Box has none.
         single: Whether the space is a Discrete, whose actions have no axis of factors.
         binary: Whether it is a MultiBinary.
@@ -39,7 +44,10 @@ class Actions(Protocol):
     shape: tuple[int, ...]
     dtype: np.dtype
     width: int
+    mask_width: int
     noise_width: int
+    gumbel_width: int
+    leaves: "dict[tuple[str | int, ...], Actions]"
     sizes: tuple[int, ...]
     single: bool
     binary: bool
@@ -47,6 +55,25 @@ class Actions(Protocol):
 
     def decode(self, action: Tensor, xp: ModuleType = np) -> Tensor:
         """A batch as the environment takes it, but for the dtype."""
+
+    def to_env(self, action: np.ndarray) -> np.ndarray:
+        """An array with a member of the space in each row."""
+        return self.decode(action).astype(self.space.dtype)
+
+    def stack(self, rows: np.ndarray) -> Nest:
+        """Such rows as a vector environment takes them, with a batch for each part."""
+        return rows
+
+    def unstack(self, batch: Nest) -> np.ndarray:
+        return batch
+
+    def flatten(self, action: Nest) -> dict[tuple[str | int, ...], Tensor]:
+        """The value of each of `leaves`."""
+        return {(): action}
+
+    def nest(self, values: Mapping[tuple[str | int, ...], Tensor]) -> Nest:
+        """The inverse of `flatten`."""
+        return values[()]
 
     def encode(self, action: object, rows: int) -> np.ndarray:
         """The inverse of `decode`, which refuses what is not in the space."""
@@ -77,17 +104,17 @@ class DiscreteActions(Actions):
     dtype = np.dtype(np.int32)
 
     def __init__(self, space: Any) -> None:
-        self.space, self._space_shape = space, space.shape
+        self.space, self._space_shape, self.leaves = space, space.shape, {(): self}
         self.binary = isinstance(space, spaces.MultiBinary)
         self.single = isinstance(space, spaces.Discrete)
         sizes = np.full(space.shape, 2) if self.binary else space.n if self.single else space.nvec
         self.sizes: tuple[int, ...] = tuple(np.ravel(sizes).tolist())
         self.shape = () if self.single else (len(self.sizes),)
-        self.width = sum(self.sizes)
+        self.width = self.mask_width = sum(self.sizes)
         self.bounded = np.ones(len(self.sizes), bool)
         self._offsets = np.cumsum((0, *self.sizes[:-1]))
         # One more column than choices, which decides whether epsilon-greedy explores.
-        self.noise_width = self.width + 1
+        self.noise_width = self.gumbel_width = self.width + 1
         start = np.zeros(space.shape) if self.binary else space.start
         self._start = np.reshape(start, self.shape).astype(np.int32)
         self._shifted = bool(self._start.any())
@@ -111,8 +138,10 @@ class DiscreteActions(Actions):
         factors = [part.argmax(axis=1) for part in np.split(scores, self._offsets[1:], axis=1)]
         return np.stack(factors, axis=1).reshape(rows, *self.shape).astype(np.int32)
 
-    def convert_mask(self, mask: object, batch: tuple[int, ...] = ()) -> np.ndarray:
-        fix = f"Expected {self.width} flags, 1 for each legal choice of {self.space} and 0 for the others."
+    def convert_mask(self, mask: object, batch: tuple[int, ...] = (), space: object = None) -> np.ndarray:
+        """`space` is the one to name in an error."""
+        space = self.space if space is None else space
+        fix = f"Expected {self.width} flags, 1 for each legal choice of {space} and 0 for the others."
         if isinstance(mask, tuple | list) and not batch and len(mask) and np.ndim(mask[0]):
             mask = np.concatenate([np.ravel(part) for part in mask])
         array = np.asarray(mask)
@@ -139,10 +168,11 @@ class DiscreteActions(Actions):
 class BoxActions(Actions):
     discrete = single = binary = False
     sizes = ()
+    mask_width = gumbel_width = 0
     dtype = np.dtype(np.float32)
 
     def __init__(self, space: spaces.Box) -> None:
-        self.space, self._space_shape = space, space.shape
+        self.space, self._space_shape, self.leaves = space, space.shape, {(): self}
         low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
         self.width = self.noise_width = low.size
         self.shape = (self.width,)
@@ -177,18 +207,6 @@ class BoxActions(Actions):
 
     def random(self, rng: np.random.Generator, rows: int, mask: np.ndarray | None) -> np.ndarray:
         return rng.uniform(-1, 1, (rows, self.width)).astype(np.float32)
-
-
-def describe_actions(space: spaces.Space) -> Actions:
-    if isinstance(space, spaces.Box):
-        return BoxActions(space)
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        raise ValueError(
-            f"Expected a Discrete, MultiDiscrete, MultiBinary or Box action space. Received: {space}. "
-            "No agent takes nested actions: wrap the environment so that it takes one MultiDiscrete or Box, "
-            "which PPO and A2C both handle."
-        )
-    return DiscreteActions(space)
 
 
 def _shaped(action: object, rows: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.actions import describe_actions
 from kerasrl.envs.frame import Frame
+from kerasrl.envs.nested_actions import describe_actions
 from kerasrl.envs.observations import BadValue, Observations
 
 _FLOATS = (float, int, np.float64, np.float32)
@@ -35,7 +35,7 @@ class Interface:
 
     def zeros(self, batch: tuple[int, ...], masked: bool) -> Frame:
         leaves = tuple([np.zeros(batch + leaf.shape, leaf.dtype) for leaf in self.leaves])
-        return Frame(leaves, np.ones((*batch, self.actions.width), bool) if masked else None)
+        return Frame(leaves, np.ones((*batch, self.actions.mask_width), bool) if masked else None)
 
     def from_arrays(self, arrays: Sequence[Tensor]) -> Frame:
         """The inverse of `Frame.arrays`."""
@@ -58,13 +58,10 @@ class Interface:
         if frame.mask is not None and live is not False:
             self.actions.check_mask(frame.mask, None if live is True else live)
 
-    def to_env(self, action: np.ndarray) -> np.ndarray:
-        return self.actions.decode(action).astype(self.actions.space.dtype)
-
     def require_match(self, other: "Interface", source: str) -> None:
         if not self.observations.matches(other.observations):
             kind, ours, theirs = "observation", self.observations.space, other.observations.space
-        elif self.actions.space != other.actions.space:
+        elif self.actions.space != other.actions.space or list(self.actions.leaves) != list(other.actions.leaves):
             kind, ours, theirs = "action", self.actions.space, other.actions.space
         elif self.central is not None and other.central is not None and self.central != other.central:
             kind, ours, theirs = "central critic's", self.central, other.central

@@ -136,7 +136,7 @@ class LocalPool(ObjectPool):
             mask = method() if callable(method) else read_masks(self.envs[row])
         if mask is None and not final:
             raise missing_mask()
-        return np.ones(self.interface.actions.width, bool) if mask is None else mask
+        return np.ones(self.interface.actions.mask_width, bool) if mask is None else mask
 
 
 def _takes_seed(env: Env) -> bool:

@@ -47,7 +47,7 @@ def read_masks(env: object) -> object:
 
 def find_unread_mask(env: object, info: Info, interface: Interface, rows: int = 1) -> str | None:
     """Where an environment in which no mask was found seems to have one."""
-    width = interface.actions.width
+    width = interface.actions.mask_width
     places = _in_info(info, "info", width * rows), _in_layers(env, width)
     return next(itertools.chain(*places, _in_space(interface.observations.space, "observation", width)), None)
 

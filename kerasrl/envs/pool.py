@@ -148,10 +148,10 @@ class ObjectPool(Pool):
 
     def _mask_source(self, in_info: bool, has_method: bool) -> Source | None:
         source: Source | None = None
-        if self.use_masks and self.interface.actions.discrete:
+        if self.use_masks and self.interface.actions.mask_width > 0:
             in_observation = self.interface.mask_leaf is not None
             source = "observation" if in_observation else "info" if in_info else "method" if has_method else None
         self.masked = source is not None
         # Masks that start after `reset` would otherwise be ignored in silence.
-        self._unmasked = self.use_masks and self.interface.actions.discrete and not self.masked
+        self._unmasked = self.use_masks and self.interface.actions.mask_width > 0 and not self.masked
         return source

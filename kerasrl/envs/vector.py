@@ -84,7 +84,7 @@ class VectorPool(ObjectPool):
         if self._claim.disturbed:
             return self._start_over()
         with self._blaming_spaces():
-            observation, reward, terminated, truncated, info = self.env.step(actions)
+            observation, reward, terminated, truncated, info = self.env.step(self.interface.actions.stack(actions))
         info = vector_infos.as_dict(info)
         if self._first_step:
             self._first_step = False
@@ -205,7 +205,7 @@ class VectorPool(ObjectPool):
             given = info.get("_action_mask", np.full(self.num_envs, "action_mask" in info))
             if (live & ~given).any():
                 raise missing_mask(int((live & ~given).argmax()))
-            mask = np.ones((self.num_envs, self.interface.actions.width), bool)
+            mask = np.ones((self.num_envs, self.interface.actions.mask_width), bool)
             for row in np.flatnonzero(given):
                 mask[row] = self.interface.actions.convert_mask(info["action_mask"][row])
         return self.interface.frame(observation, mask, self.num_envs)
@@ -219,7 +219,7 @@ class VectorPool(ObjectPool):
         mask = None
         if self.masked:
             source = observation if self._source == "observation" and isinstance(observation, Mapping) else final_info
-            mask = source.get("action_mask", np.ones(self.interface.actions.width, bool))
+            mask = source.get("action_mask", np.ones(self.interface.actions.mask_width, bool))
         try:
             frame = self.interface.frame(observation, mask).copy()
             self.interface.check(frame, live=False)

@@ -69,7 +69,7 @@ class Worker(Actor):
     def share(self, interface: Interface, rows: int) -> list[np.ndarray] | None:
         if not any(leaf.is_image for leaf in interface.leaves):
             return None
-        arrays = interface.zeros((rows,), interface.actions.discrete).arrays
+        arrays = interface.zeros((rows,), interface.actions.mask_width > 0).arrays
         layout = [ArrayLayout(array.shape, array.dtype) for array in arrays]
         # The files go as soon as both sides have mapped them, so not even a kill leaves one behind.
         place = "/dev/shm" if os.path.isdir("/dev/shm") else None

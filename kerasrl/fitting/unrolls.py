@@ -84,7 +84,7 @@ class Unroller:
             action, log_prob, _ = explorer.choose(frame, ids)
             unrolls.action[at], unrolls.log_prob[at], unrolls.version[at] = action, log_prob, self._version
         self.calls, self.rows = self.calls + 1, self.rows + len(action)
-        self._source.send(ids, self._collector.pool.interface.to_env(action))
+        self._source.send(ids, self._collector.pool.interface.actions.to_env(action))
 
     def _record(self, step: Step) -> None:
         collector, unrolls = self._collector, self._open
@@ -92,7 +92,7 @@ class Unroller:
         times = self._times[columns]
         at = times, columns
         if collector.step_hooks:
-            collector.report(step, unrolls.frames.at(at), collector.pool.interface.to_env(unrolls.action[at]))
+            collector.report(step, unrolls.frames.at(at), collector.pool.interface.actions.to_env(unrolls.action[at]))
         collector.account(step)
         if unrolls.extras:
             collector.store_extras(step, unrolls, times)

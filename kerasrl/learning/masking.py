@@ -27,7 +27,7 @@ class Masking:
 
     @property
     def in_observation(self) -> bool:
-        return self._interface.mask_leaf is not None and self._interface.actions.discrete and self.wanted
+        return self._interface.mask_leaf is not None and self._interface.actions.mask_width > 0 and self.wanted
 
     def find(self, observation: Nest, mask: Nest) -> Nest:
         """The mask that was given, or else the one that the observation carries, or None."""

@@ -98,20 +98,21 @@ class ActorCritic:
             state.known, state.training, state.time = outer
 
     def policy_output(self, observation: Nest, memory: Mapping[str, Nest]) -> Tensor:
-        """Logits, or the mean action."""
+        """Logits, the mean action, or the two side by side."""
         actor, _, network = self._models()
         output = self._run(actor, observation)[0] if network is None else self._joint(observation, memory).policy
         found, actions = self._policy_range(output.shape[-1]), self._actions
-        if not actions.discrete:
+        if not actions.sizes:
             return found.where_bounded().to_unit(output)
+        if not actions.discrete:
+            edge = actions.mask_width
+            means = found[edge:].where_bounded().to_unit(output[..., edge:])
+            return ops.concatenate([_logits(output[..., :edge], found[:edge]), means], axis=-1)
         if output.shape[-1] < actions.width:
             # One output for each bit of a MultiBinary action.
             pair = [ops.zeros_like(output), output] if not found.spans(0, 1) else [_log(1 - output), _log(output)]
             return ops.reshape(ops.stack(pair, axis=-1), (-1, *output.shape[1:-1], actions.width))
-        probabilities = (found.low == 0) & (found.high == 1)
-        if probabilities.all() or not probabilities.any():
-            return _log(output) if probabilities.all() else output
-        return ops.where(probabilities, _log(output), output)
+        return _logits(output, found)
 
     def value(self, observation: Nest, memory: Mapping[str, Nest]) -> Tensor:
         _, critic, network = self._models()
@@ -128,22 +129,22 @@ class ActorCritic:
         return self._given.output_range(*self._policy_source)
 
     def _check_policy(self, role: str, model: keras.Model, width: int) -> None:
-        outputs, discrete = self._given.probe(role, model), self._actions.discrete
+        outputs, actions = self._given.probe(role, model), self._actions
         if role == "network":
             self._value_first = _value_comes_first(model, outputs, width)
             value, outputs = (keras.tree.flatten(outputs)[i] for i in (not self._value_first, self._value_first))
             require_width(role, value, 1, "a value as one output")
             warn_unless_free(role, self._given.output_range(role, model, int(not self._value_first)), "a value")
-        meaning = "a logit or a probability for each choice" if discrete else "the mean action"
-        require_width(role, outputs, width, meaning)
+        meanings = ["a logit or a probability for each choice"] if actions.sizes else []
+        meanings += [] if actions.discrete else ["the mean action"]
+        require_width(role, outputs, width, ", and then ".join(meanings))
         self._policy_source = role, model, int(self._value_first)
-        found = self._policy_range(width)
-        if discrete:
-            usual = (found.low == -math.inf) | ((found.low == 0) & (found.high == 1))
-            if not usual.all():
-                warn_unless_free(role, found, "logits", "Remove the last activation, or make it a softmax.")
-        elif found.one_sided:
-            warn_unless_free(role, found, meaning, "End it in a tanh, or in no activation.")
+        found, edge = self._policy_range(width), min(actions.mask_width, width)
+        logits, means = found[:edge], found[edge:]
+        if not ((logits.low == -math.inf) | ((logits.low == 0) & (logits.high == 1))).all():
+            warn_unless_free(role, logits, "logits", "Remove the last activation, or make it a softmax.")
+        if not actions.discrete and means.one_sided:
+            warn_unless_free(role, means, "the mean action", "End it in a tanh, or in no activation.")
 
     def _joint(self, observation: Nest, memory: Mapping[str, Nest]) -> _Outputs:
         known, network = self._pass.known, self._models().network
@@ -204,6 +205,13 @@ def _value_comes_first(model: keras.Model, outputs: Nest, width: int) -> bool:
             stacklevel=2,
         )
     return valued[0] and not valued[1]
+
+
+def _logits(output: Tensor, found: Range) -> Tensor:
+    probabilities = (found.low == 0) & (found.high == 1)
+    if probabilities.all() or not probabilities.any():
+        return _log(output) if probabilities.all() else output
+    return ops.where(probabilities, _log(output), output)
 
 
 def _log(probabilities: Tensor) -> Tensor:

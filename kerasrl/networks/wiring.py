@@ -203,7 +203,8 @@ class Wiring:
 
     def _shape(self, position: int, source: int) -> tuple[int, ...]:
         if source == _ACTION:
-            return tuple(self._interface.actions.space.shape)
+            actions = self._interface.actions
+            return actions.shape if actions.space.shape is None else tuple(actions.space.shape)
         return coded_shape(self._interface.leaves[source], self._coding(position, source))
 
     def _fits(self, position: int, source: int) -> bool:

@@ -1,6 +1,6 @@
 """The maths of reinforcement learning in pure `keras.ops`, for use in a `train_step`."""
 
-from kerasrl.ops.distributions import Categorical, Distribution, EpsilonGreedy, Normal, SquashedNormal
+from kerasrl.ops.distributions import Categorical, Distribution, EpsilonGreedy, Joint, Normal, SquashedNormal
 from kerasrl.ops.losses import (
     clipped_surrogate_loss,
     huber_loss,
@@ -16,6 +16,7 @@ __all__ = [
     "Categorical",
     "Distribution",
     "EpsilonGreedy",
+    "Joint",
     "Normal",
     "SquashedNormal",
     "clipped_surrogate_loss",

@@ -194,3 +194,48 @@ class SquashedNormal(Distribution):
         log_slope = 2 * (math.log(2) - draw - ops.softplus(-2 * draw))
         log_prob = -0.5 * ops.square(noise) - self._log_stddev - _LOG_SQRT_2PI - log_slope
         return ops.tanh(draw), ops.sum(log_prob, axis=-1)
+
+
+class Joint(Distribution):
+    """Choices and continuous values, drawn independently, for a Dict or Tuple action with both.
+
+    An action is one float vector: the index of each choice, and then the values. Noise is Gumbel for the
+    choices, and normal in its last columns.
+
+    Args:
+        choices: A `Categorical` with `sizes`.
+        values: A `Normal`, or another distribution over vectors.
+    """
+
+    def __init__(self, choices: Distribution, values: Distribution) -> None:
+        self._choices, self._values = choices, values
+        shape = values.mode().shape
+        if len(choices.mode().shape) != len(shape):
+            raise ValueError("Expected `choices` to have an axis of factors. Give the `Categorical` its `sizes`.")
+        self._width = shape[-1]
+
+    def mode(self) -> Tensor:
+        return _joined(self._choices.mode(), self._values.mode())
+
+    def sample(self, noise: Tensor) -> Tensor:
+        gumbel, normal = self._split(noise)
+        return _joined(self._choices.sample(gumbel), self._values.sample(normal))
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        indices, values = self._split(action)
+        return self._choices.log_prob(ops.cast(indices, "int32")) + self._values.log_prob(values)
+
+    def entropy(self) -> Tensor:
+        return self._choices.entropy() + self._values.entropy()
+
+    def probabilities(self) -> Tensor:
+        """Of the choices."""
+        return self._choices.probabilities()
+
+    def _split(self, vector: Tensor) -> tuple[Tensor, Tensor]:
+        edge = vector.shape[-1] - self._width
+        return vector[..., :edge], vector[..., edge:]
+
+
+def _joined(indices: Tensor, values: Tensor) -> Tensor:
+    return ops.concatenate([ops.cast(indices, "float32"), values], axis=-1)

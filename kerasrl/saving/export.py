@@ -35,16 +35,20 @@ def export(model: keras.Model, path: str, format: str, spec: Spec, takes_mask: b
     }
     inner_dtypes: dict[str, DTypeLike] = {name: leaf.dtype for name, leaf in leaves.items()}
     if takes_mask:
-        inputs["action_mask"], inner_dtypes["action_mask"] = ((actions.width,), np.bool_), np.bool_
+        inputs["action_mask"], inner_dtypes["action_mask"] = ((actions.mask_width,), np.bool_), np.bool_
     if spec.state_size:
         inputs["state"], inner_dtypes["state"] = ((spec.state_size,), np.float32), np.float32
+    outputs = dict(zip(input_names(["_".join(map(str, ("action", *path))) for path in actions.leaves]), actions.leaves))
 
     def policy(named: dict[str, object], noise: object) -> dict[str, object]:
         observations = interface.observations.nest([named[name] for name in leaves])
         action, next_state = serve(observations, named.get("action_mask"), named.get("state"), noise)
-        return {"action": action} if next_state is None else {"action": action, "next_state": next_state}
+        values = actions.flatten(action)
+        named = {name: values[path] for name, path in outputs.items()}
+        return named if next_state is None else {**named, "next_state": next_state}
 
-    noise = ("gumbel" if actions.discrete else "normal", actions.noise_width)
+    dtypes = {name: actions.leaves[path].space.dtype for name, path in outputs.items()}
+    noise = (actions.gumbel_width, actions.noise_width - actions.gumbel_width)
     checkpoint.require_writable(model, path, overwrite=True)
     with files.writing(path, make_parents=True) as staged:
-        Servable(policy, inputs, inner_dtypes, actions.space.dtype, noise).write(staged, format)
+        Servable(policy, inputs, inner_dtypes, dtypes, noise).write(staged, format)

@@ -11,7 +11,7 @@ def opened(env, **options):
 
 def advance(pool):
     actions = pool.interface.actions
-    pool.send(slice(None), pool.interface.to_env(np.zeros((pool.num_envs, *actions.shape), actions.dtype)))
+    pool.send(slice(None), pool.interface.actions.to_env(np.zeros((pool.num_envs, *actions.shape), actions.dtype)))
     return pool.recv()
 
 

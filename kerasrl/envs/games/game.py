@@ -81,7 +81,7 @@ class Game:
         self._has_started = True
         self.masks_in_info = any("action_mask" in (infos.get(name) or {}) for name in self.roster.names)
         for name, interface in zip(self.roster.names, self.roster.interfaces):
-            unmasked = interface.actions.discrete and interface.mask_leaf is None and not self.masks_in_info
+            unmasked = interface.actions.mask_width > 0 and interface.mask_leaf is None and not self.masks_in_info
             if unmasked and (place := find_unread_mask(self.env, infos.get(name) or {}, interface)):
                 self.show_warning(
                     f"The game's {place} looks like an action mask, but it is not read, and players may take illegal "
@@ -114,7 +114,7 @@ class Game:
 
     def _mask(self, player: int, observation: object, info: Info, final: bool) -> object:
         interface = self.roster.interfaces[player]
-        if not (self.rules.use_masks and interface.actions.discrete):
+        if not (self.rules.use_masks and interface.actions.mask_width > 0):
             return None
         if interface.mask_leaf is not None:
             return interface.observations.flatten(observation)[interface.mask_leaf]
@@ -125,10 +125,10 @@ class Game:
             return mask
         if player in self._masked and not final:
             raise missing_mask()
-        return np.ones(interface.actions.width, bool) if self.masks_in_info else None
+        return np.ones(interface.actions.mask_width, bool) if self.masks_in_info else None
 
 
 def is_masked(roster: Roster, player: int, use_masks: bool, masks_in_info: bool) -> bool:
     """Whether a player's frames have masks."""
     interface = roster.interfaces[player]
-    return use_masks and interface.actions.discrete and (masks_in_info or interface.mask_leaf is not None)
+    return use_masks and interface.actions.mask_width > 0 and (masks_in_info or interface.mask_leaf is not None)

@@ -37,7 +37,7 @@ class _Random(Chooser):
         self._interface, self._rng = interface, rng
 
     def choose(self, frame: Frame, seats: np.ndarray) -> np.ndarray:
-        return self._interface.to_env(self._interface.actions.random(self._rng, frame.size, frame.mask))
+        return self._interface.actions.to_env(self._interface.actions.random(self._rng, frame.size, frame.mask))
 
 
 class _Function(Chooser):
@@ -59,7 +59,7 @@ class _Function(Chooser):
             raise ValueError(
                 f"The player `{name}` returned the action {chosen[legal.argmin()]}, which its mask forbids."
             )
-        return interface.to_env(actions)
+        return interface.actions.to_env(actions)
 
 
 class _Agent(Chooser):
@@ -69,7 +69,8 @@ class _Agent(Chooser):
         if not agent.built:
             raise ValueError("The opponent has no weights yet. Train it or load it first.")
         Interface(agent.observation_space, agent.action_space).require_match(interface, "the game that it is to play")
-        self._agent, self._observations = agent, interface.observations
+        self._agent, self._observations, self._actions = agent, interface.observations, interface.actions
+        self._is_recurrent = agent.initial_state(1) is not None
         self._states: dict[int, np.ndarray] = {}
 
     def start_episode(self, seat: int) -> None:
@@ -86,7 +87,7 @@ class _Agent(Chooser):
     def _predict(self, frame: Frame, seats: np.ndarray) -> np.ndarray:
         state = np.stack([self._states[seat] for seat in seats.tolist()]) if seats[0] in self._states else None
         result = self._agent.predict(self._observations.nest(frame.leaves), action_mask=frame.mask, state=state)
-        if not isinstance(result, tuple):
-            return result
-        self._states.update(zip(seats.tolist(), result[1]))
-        return result[0]
+        if self._is_recurrent:
+            result, state = result
+            self._states.update(zip(seats.tolist(), state))
+        return self._actions.unstack(result)

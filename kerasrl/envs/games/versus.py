@@ -120,7 +120,7 @@ class Versus(gymnasium.Env):
                     ours = turn
                 elif not turn.ended:
                     action = self._chooser.choose(turn.frame, np.zeros(1, int))[0]
-                    self._actions[turn.player] = action if np.ndim(action) else action.item()
+                    self._actions[turn.player] = action.item() if isinstance(action, np.generic) else action
             if not self._actions or (ours is not None and not ours.ended):
                 return ours
             turns = self._game.step(self._actions)

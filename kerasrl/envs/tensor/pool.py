@@ -16,7 +16,7 @@ from kerasrl.envs.spaces import as_gymnasium
 from kerasrl.envs.tensor.constants import constants_of
 from kerasrl.envs.tensor.jax_envs import JaxEnv, as_tensor_env
 from kerasrl.envs.tensor.rehearsal import rehearse
-from kerasrl.envs.tensor.simulator import Episodes, Outcome, Simulator
+from kerasrl.envs.tensor.simulator import Episodes, Outcome, Simulator, narrowed
 
 
 class Running(NamedTuple):
@@ -72,12 +72,12 @@ class TensorPool(Pool):
         """Finds what cannot be compiled, without taking a step."""
         self.reset(0)
         actions = self.interface.actions
-        action = self.interface.to_env(np.zeros((self.num_envs, *actions.shape), actions.dtype))
-        self._function.trace((self.running, _narrowed(action)))
+        action = self.interface.actions.to_env(np.zeros((self.num_envs, *actions.shape), actions.dtype))
+        self._function.trace((self.running, narrowed(actions.stack(action))))
 
     def step(self, actions: np.ndarray) -> Step:
         outcome: Outcome
-        self.running, outcome = self._function((self.running, _narrowed(actions)))
+        self.running, outcome = self._function((self.running, narrowed(self.interface.actions.stack(actions))))
         frame = self.running.episodes.frame
         self.interface.check(outcome.frame, ~outcome.ended)
 
@@ -96,10 +96,6 @@ class TensorPool(Pool):
         simulator.seeds.state.assign(seed)
         episodes, outcome = (simulator.step if self._restarts else simulator.advance)(episodes, action)
         return Running(episodes, ops.convert_to_tensor(simulator.seeds.state)), outcome
-
-
-def _narrowed(actions: np.ndarray) -> np.ndarray:
-    return actions.astype(np.float32 if actions.dtype.kind == "f" else np.int32)
 
 
 def _to_array(tensor: Nest) -> np.ndarray | None:

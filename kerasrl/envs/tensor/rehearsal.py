@@ -6,7 +6,7 @@ from keras import ops
 
 from kerasrl.envs.observations import BadValue
 from kerasrl.envs.tensor.constants import constants_of
-from kerasrl.envs.tensor.simulator import Episodes, Simulator
+from kerasrl.envs.tensor.simulator import Episodes, Simulator, narrowed
 
 
 def rehearse(simulator: Simulator) -> None:
@@ -30,8 +30,8 @@ def _play(simulator: Simulator) -> list[np.ndarray]:
     start = simulator.start()
     _check_observation(simulator, start)
     mask = None if start.frame.mask is None else ops.convert_to_numpy(start.frame.mask)
-    action = interface.to_env(interface.actions.random(np.random.default_rng(0), simulator.size, mask))
-    following, outcome = simulator.advance(start, ops.convert_to_tensor(action.astype(np.float32)))
+    action = interface.actions.to_env(interface.actions.random(np.random.default_rng(0), simulator.size, mask))
+    following, outcome = simulator.advance(start, narrowed(interface.actions.stack(action)))
     _check_observation(simulator, following, ~ops.convert_to_numpy(outcome.ended))
     parts = keras.tree.flatten((start, following, outcome))
     return [ops.convert_to_numpy(part) for part in parts if part is not None]

@@ -51,9 +51,9 @@ class Simulator:
     def __init__(self, env: TensorEnv, interface: Interface, size: int, max_steps: int | None, use_masks: bool) -> None:
         self.env, self.interface, self.size, self.max_steps = env, interface, size, max_steps
         in_method = callable(getattr(env, "action_mask", None))
-        if in_method and not interface.actions.discrete:
+        if in_method and not interface.actions.sizes:
             raise ValueError(f"`action_mask` applies to discrete actions. Received: {interface.actions.space}.")
-        self.masked = use_masks and interface.actions.discrete and (in_method or interface.mask_leaf is not None)
+        self.masked = use_masks and interface.actions.mask_width > 0 and (in_method or interface.mask_leaf is not None)
         self.seeds = keras.random.SeedGenerator(0)
         self.variables = [self.seeds.state, *variables_of(env)]
         self._structure: Nest = None
@@ -77,10 +77,18 @@ class Simulator:
 
         return backend.branch(ops.any(outcome.ended), restarted, episodes, self.variables), outcome
 
+    def _typed(self, action: Nest) -> Nest:
+        """With int32 for each part that is whole, and float32 for the others."""
+        actions = self.interface.actions
+        values = {
+            path: ops.cast(value, "float32" if actions.leaves[path].space.dtype.kind == "f" else "int32")
+            for path, value in actions.flatten(action).items()
+        }
+        return actions.nest(values)
+
     def advance(self, episodes: Episodes, action: Tensor) -> tuple[Episodes, Outcome]:
         """`step`, with no reset."""
-        whole = np.dtype(self.interface.actions.space.dtype).kind != "f"
-        action = ops.cast(action, "int32" if whole else "float32")
+        action = self._typed(action)
         with self._running("step"):
             result = self.env.step(self._nested(episodes.state), action, self.seeds)
         if not (isinstance(result, tuple | list) and len(result) == 4 and isinstance(result[3], Mapping)):
@@ -133,9 +141,9 @@ class Simulator:
         else:
             with self._running("action_mask"):
                 mask = self._rows("the action mask", self.env.action_mask(self._nested(state)))  # type: ignore[attr-defined]
-        if np.prod(mask.shape[1:]) != interface.actions.width:
+        if np.prod(mask.shape[1:]) != interface.actions.mask_width:
             raise ValueError(
-                f"Expected the action mask to have the shape {(self.size, interface.actions.width)}: a flag for each "
+                f"Expected the action mask to have the shape {(self.size, interface.actions.mask_width)}: a flag for each "
                 f"choice of {interface.actions.space}. Received: {tuple(mask.shape)}."
             )
         return Frame(leaves, ops.reshape(ops.cast(mask, "bool"), (self.size, -1)))
@@ -217,3 +225,8 @@ def _describe(value: object) -> str:
     if isinstance(value, tuple | list):
         return f"{len(value)} values"
     return f"{_dtype(value)}{list(value.shape)}" if ops.is_tensor(value) else type(value).__name__  # type: ignore[attr-defined]
+
+
+def narrowed(actions: Nest) -> Nest:
+    """A batch of actions with no 64-bit types, which JAX lacks."""
+    return keras.tree.map_structure(lambda a: a.astype(np.float32 if a.dtype.kind == "f" else np.int32), actions)

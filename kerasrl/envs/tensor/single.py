@@ -28,8 +28,12 @@ class SingleEnv(gymnasium.Env):
     def step(self, action: Nest) -> tuple[Nest, float, bool, bool, dict[str, Any]]:
         if not self._started:
             raise gymnasium.error.ResetNeeded("Call `reset` before `step`.")
-        space = self._pool.interface.actions.space
-        step = self._pool.step(np.asarray(action, space.dtype).reshape(1, *space.shape))
+        actions = self._pool.interface.actions
+        batch = {
+            path: np.asarray(value, actions.leaves[path].space.dtype).reshape(1, *actions.leaves[path].space.shape)
+            for path, value in actions.flatten(action).items()
+        }
+        step = self._pool.step(actions.unstack(actions.nest(batch)))
         terminated = any(end.terminated for end in step.ends)
         truncated, info = bool(step.ends) and not terminated, step.info(0) | self._mask(step.frame)
         return self._observation(step.frame), float(step.reward[0]), terminated, truncated, info
