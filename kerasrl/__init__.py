@@ -18,12 +18,13 @@ from kerasrl.agents.sac import SAC
 from kerasrl.agents.td3 import TD3
 from kerasrl.agents.team import Team
 from kerasrl.envs.games.versus import SelfPlay
+from kerasrl.memory.hindsight import HindsightReplayBuffer
 from kerasrl.memory.prioritized import PrioritizedReplayBuffer
 from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.saving.checkpoint import load_agent
 
 # Registered here, because `memory` does not import Keras.
-for _class in (ReplayBuffer, PrioritizedReplayBuffer):
+for _class in (ReplayBuffer, PrioritizedReplayBuffer, HindsightReplayBuffer):
     _keras.saving.register_keras_serializable("kerasrl")(_class)
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "Agent",
     "BySteps",
     "GaussianNoise",
+    "HindsightReplayBuffer",
     "OffPolicyAgent",
     "OnPolicyAgent",
     "OrnsteinUhlenbeckNoise",

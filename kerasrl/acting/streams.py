@@ -11,7 +11,7 @@ from kerasrl._types import Nest
 from kerasrl.acting.policy import Mode, Policy
 from kerasrl.acting.queries import Queries
 from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import as_rewards
+from kerasrl.envs.interface import Interface, as_rewards
 from kerasrl.envs.observations import BadValue
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import OwnStep
@@ -20,6 +20,7 @@ from kerasrl.memory.segment import LOGGED_STREAM, Spec, Transitions
 Columns = Mapping[str, Nest]
 _REQUIRED = ("observation", "action", "reward", "next_observation", "terminated")
 _OPTIONAL = ("truncated", "action_mask", "next_action_mask")
+LOGGED_KEYS = (*_REQUIRED, *_OPTIONAL)
 _REMEMBERED_STREAMS = 256
 
 
@@ -48,7 +49,7 @@ class Streams:
         if self._queries is not None and not self._policy.spec.interface.actions.discrete:
             rows.action = self._queries.unclipped(rows.frame, rows.action)
         step = OwnStep(rows)
-        if self._queries is not None and self._policy.spec.state_size:
+        if self._policy.spec.state_size:
             step = self._latest[number] = self._with_states(rows, self._latest.get(number))
         if rows.ended[0]:
             self._former_numbers[hash(stream)] = self._numbers.pop(stream)
@@ -66,16 +67,13 @@ class Streams:
 def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None) -> Transitions:
     """`rows` steps, or one without a leading axis, checked as an environment's are."""
     interface, size = spec.interface, rows or 1
-    terminated, truncated = (_flags(name, columns.get(name), size) for name in ("terminated", "truncated"))
+    terminated, truncated = (read_flags(name, columns.get(name), size) for name in ("terminated", "truncated"))
     ended = terminated | truncated
 
     def read(prefix: str, live: np.ndarray | bool, default_mask: np.ndarray | None = None) -> Frame:
         observation = columns[prefix + "observation"]
         mask = masking.find(observation, columns.get(prefix + "action_mask"))
-        mask = default_mask if mask is None else mask
-        if mask is not None and not interface.actions.sizes:
-            raise ValueError(f"Action masks apply to discrete actions. Received: {interface.actions.space}.")
-        frame = interface.frame(observation, mask if masking.wanted else None, rows)
+        frame = read_frame(interface, masking, observation, default_mask if mask is None else mask, rows)
         interface.check(frame, live)
         return frame
 
@@ -87,8 +85,7 @@ def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None) ->
         raise ValueError("Expected both `action_mask` and `next_action_mask`, or neither.")
     action, reward = (columns[name] if rows else [columns[name]] for name in ("action", "reward"))
     action, reward = interface.actions.encode(action, size), as_rewards(reward, size).astype(np.float32)
-    if frame.mask is not None and not (legal := interface.actions.allows(frame.mask, action)).all():
-        raise BadValue("an action that its mask forbids", "1 marks a legal action.", int(legal.argmin()))
+    require_legal(interface, frame, action)
     extras = spec.extras.read(columns, rows)
     return Transitions(frame, action, reward, next_frame, terminated, ended, np.full(size, LOGGED_STREAM), extras)
 
@@ -96,10 +93,7 @@ def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None) ->
 def read_logged(spec: Spec, masking: Masking, data: object) -> list[Transitions]:
     """A dict of arrays as one part, or a Minari dataset as a part for each episode."""
     required, parts = (*_REQUIRED, *spec.extras.leaves), []
-    tables = [("", dict(data))] if isinstance(data, Mapping) else _minari_episodes(data, spec)
-    for place, columns in tables:
-        if isinstance(columns.get("extras"), Mapping):
-            columns |= columns.pop("extras")
+    for place, columns in tables(data, spec):
         if (missing := set(required) - columns.keys()) or columns.keys() - {*required, *_OPTIONAL}:
             problem = f"lack {sorted(missing)}" if missing else f"have the keys {list(columns)}"
             raise ValueError(f"Expected the keys {required}, and optionally {_OPTIONAL}. The transitions {problem}.")
@@ -111,10 +105,30 @@ def read_logged(spec: Spec, masking: Masking, data: object) -> list[Transitions]
     return parts
 
 
-def _flags(name: str, values: Nest, rows: int) -> np.ndarray:
+def tables(data: object, spec: Spec) -> Iterator[tuple[str, dict[str, Nest]]]:
+    """The columns of a dict of arrays, or of each episode of a Minari dataset, with their place for errors."""
+    for place, columns in [("", dict(data))] if isinstance(data, Mapping) else _minari_episodes(data, spec):
+        if isinstance(columns.get("extras"), Mapping):
+            columns |= columns.pop("extras")
+        yield place, columns
+
+
+def read_frame(interface: Interface, masking: Masking, observation: Nest, mask: Nest, rows: int | None) -> Frame:
+    mask = masking.find(observation, mask)
+    if mask is not None and not interface.actions.sizes:
+        raise ValueError(f"Action masks apply to discrete actions. Received: {interface.actions.space}.")
+    return interface.frame(observation, mask if masking.wanted else None, rows)
+
+
+def require_legal(interface: Interface, frame: Frame, action: np.ndarray) -> None:
+    if frame.mask is not None and not (legal := interface.actions.allows(frame.mask, action)).all():
+        raise BadValue("an action that its mask forbids", "1 marks a legal action.", int(legal.argmin()))
+
+
+def read_flags(name: str, values: Nest, rows: int) -> np.ndarray:
     array = np.zeros(rows, bool) if values is None else np.ravel(values)
     if len(array) != rows:
-        raise ValueError(f"Expected `{name}` to have {rows} values, one for each reward. Received: {len(array)}.")
+        raise ValueError(f"Expected `{name}` to have {rows} values, one for each step. Received: {len(array)}.")
     if array.dtype.kind in "US" or (wrong := (array != 0) & (array != 1)).any():
         row = 0 if array.dtype.kind in "US" else int(wrong.argmax())
         raise BadValue(f"`{name}` = {array.tolist()[row]!r}", "Expected True or False.", row)

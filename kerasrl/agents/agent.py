@@ -31,15 +31,19 @@ from kerasrl.envs.extras import CENTRAL, NEXT_CENTRAL, Extras, check_extras
 from kerasrl.envs.interface import Interface
 from kerasrl.fitting import evaluation
 from kerasrl.fitting.fit import Request, Trainee, fit
+from kerasrl.fitting.imitate import Lesson, imitate
 from kerasrl.fitting.parts import ALONE, Builder, Cast, Member, Parts
 from kerasrl.learning import optimizers
 from kerasrl.learning.clock import Clock
+from kerasrl.learning.cloning import Cloner, CloningHooks
 from kerasrl.learning.compiler import Compiler
 from kerasrl.learning.exclusions import DecayExclusions
 from kerasrl.learning.learner import Learner, LearnerHooks, explaining_float_types
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory
+from kerasrl.learning.minibatches import SEQUENCE_LENGTH
 from kerasrl.learning.optimizers import Plan
+from kerasrl.learning.rehearsal import Rehearsal
 from kerasrl.learning.scaling import Scaling
 from kerasrl.memory.past import PastSelves
 from kerasrl.memory.replay import ReplayBuffer
@@ -248,6 +252,34 @@ class Agent(keras.Model, metaclass=AgentType):
         )
         with self._learner.one_fit():
             return fit(self, Trainee(self._cast(), self._parts, self._checkpoints, self.status_logs), request)
+
+    def imitate(
+        self,
+        demonstrations: object,
+        epochs: int = 10,
+        validation_split: float = 0.0,
+        callbacks: object = None,
+        *,
+        batch_size: int = 64,
+        learning_rate: float = 1e-3,
+        rehearsal_updates: int = 10_000,
+        verbose: int | str = "auto",
+    ) -> keras.callbacks.History:
+        """Trains the policy to take demonstrated actions, and adapts the normaliser to their observations.
+
+        Args:
+            demonstrations: A Minari dataset, or a dict of raw arrays with a row for each step: `observation`,
+                `action`, and any `action_mask`. A recurrent agent needs `terminated` or `truncated` too.
+            validation_split: The share of the last rows that only measure `val_loss`.
+            learning_rate: Of an Adam of its own, which callbacks find as `agent.optimizer`.
+            rehearsal_updates: For so many updates from here, training also goes on cloning, ever more weakly.
+        """
+        lesson = Lesson(
+            demonstrations, epochs, validation_split, callbacks, batch_size, learning_rate, rehearsal_updates, verbose
+        )
+        with self._learner.one_fit():
+            self._build_for_dataset(demonstrations)
+            return imitate(self, self._built_parts(), self._checkpoints, lesson)
 
     def evaluate(
         self,
@@ -478,6 +510,10 @@ class Agent(keras.Model, metaclass=AgentType):
         """The distribution over actions, and the next state."""
         return self.policy(observation, **without_none(action_mask=action_mask)), state
 
+    def cloning_loss(self, policy: Distribution, action: Tensor) -> Tensor:
+        """For `imitate`: how far the policy is from each row's demonstrated action."""
+        return -policy.log_prob(action)
+
     def keeps_updating(self, logs: Logs) -> Tensor:
         """From an update's logs, whether the rest of its cycle's updates should run."""
         return True
@@ -582,6 +618,12 @@ class Agent(keras.Model, metaclass=AgentType):
     def _has_central_critic(self) -> bool:
         return False
 
+    def _build_recurrence(self) -> None:
+        """Makes what comes before the algorithm's own networks."""
+
+    def _sequence_length(self) -> int:
+        return SEQUENCE_LENGTH
+
     # Making the parts.
 
     def _make_first_parts(self, seed: int) -> None:
@@ -657,6 +699,14 @@ class Agent(keras.Model, metaclass=AgentType):
                 self._assignments.recording = True
             return parts
 
+    def _build_for_dataset(self, data: Any) -> None:
+        """A Minari dataset declares its spaces."""
+        if hasattr(data, "iterate_episodes"):
+            names = ("observation_space", "action_space")
+            self._build_for(
+                Interface(*(spaces.as_gymnasium(name, getattr(data, name)) for name in names)), "the dataset"
+            )
+
     def _build_for_file(self, interface: Interface, source: str, readings: Readings) -> None:
         if self._parts is None:
             self._given.saved = readings
@@ -694,11 +744,16 @@ class Agent(keras.Model, metaclass=AgentType):
         )
         clips = not (self._ON_POLICY or spec.interface.actions.discrete)
         policy = Policy(hooks, spec, states, scaling, self._clock, self._compiler, clips)
+        cloning = CloningHooks(
+            self.policy_step, self.cloning_loss, self.initial_state, hooks.weights, self._sequence_length
+        )
+        make_cloner = functools.partial(Cloner, cloning, self._learner, scaling, states)
+        rehearsal = self._learner.rehearsal = Rehearsal(make_cloner, spec.interface, self._clock)
         memory: Memory = self._make_memory(policy, states, scaling, masking)
         self._queries = Queries(policy, masking, self._clock.user_rng)
         self._streams = Streams(policy, masking, self._queries if self._ON_POLICY else None)
         past = PastSelves(lambda: [np.array(weight) for weight in self.get_weights()])
-        self._parts = Parts(self._clock, policy, self._learner, memory, scaling, masking, past)
+        self._parts = Parts(self._clock, policy, self._learner, memory, scaling, masking, past, rehearsal)
         return self._parts
 
     @contextlib.contextmanager
@@ -747,7 +802,9 @@ class Agent(keras.Model, metaclass=AgentType):
         exclusions = DecayExclusions(self._learner.current_optimizers, lambda: self.weights)
         training: list[state.Stateful] = [self._clock, parts.memory, self._assignments, exclusions]
         weights: list[state.Stateful] = [parts.masking, self._learner.targets]
-        return state.Contents(self._interface, self._given.readings(), self._replay(), parts.past, training, weights)
+        return state.Contents(
+            self._interface, self._given.readings(), self._replay(), parts.past, parts.rehearsal, training, weights
+        )
 
     def _value_of_state(self, observation: Nest, state: Nest, mask: Tensor | None) -> Tensor:
         """`state_value`, which gets a recurrent state if it has a parameter for one."""
@@ -864,6 +921,7 @@ class Agent(keras.Model, metaclass=AgentType):
             self.probe_network("encoder")
         shape = Shape(self.hidden_units, self.default_hidden_units, self.activation, orthogonal=self._ON_POLICY)
         self._factory = NetworkFactory(self._coder, encoder, self._given.arguments, shape, self._clock.network_rng())
+        self._build_recurrence()
         self.build_networks()
         self.encoder = self._factory.encoder
 

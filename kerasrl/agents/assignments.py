@@ -17,7 +17,7 @@ KERAS_NAMES -= {"loss", "train_step"}
 OPTIMIZER_NAMES = {"optimizer", "actor_optimizer", "critic_optimizer", "entropy_optimizer"}
 # The parts hold these hooks as they were when the agent was made.
 _BOUND_HOOKS = {"default_optimizers", "initial_state", "keeps_updating", "noise_correlation", "plan_minibatches"}
-_BOUND_HOOKS |= {"policy_step", "prepare_batch", "prepare_rollout", "sample_batch"}
+_BOUND_HOOKS |= {"cloning_loss", "policy_step", "prepare_batch", "prepare_rollout", "sample_batch"}
 _PLAIN_TYPES = (bool, int, float, str, np.number, np.bool_, type(None), LearningRateSchedule)
 
 

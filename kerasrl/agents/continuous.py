@@ -14,6 +14,7 @@ from kerasrl.envs.actions import Actions
 from kerasrl.learning.optimizers import Plan
 from kerasrl.networks.outputs import flat, require_width, warn_unless_free
 from kerasrl.networks.replica import Replica
+from kerasrl.ops import Distribution
 
 
 class ContinuousAgent(OffPolicyAgent):
@@ -36,6 +37,9 @@ class ContinuousAgent(OffPolicyAgent):
 
     def state_value(self, observation: Nest, action_mask: None = None) -> Tensor:
         return self.lowest_value(observation, self.policy(observation).mode())
+
+    def cloning_loss(self, policy: Distribution, action: Tensor) -> Tensor:
+        return ops.mean(ops.square(policy.mode() - action), axis=1)
 
     def build_critics(self) -> None:
         """Makes or checks the critic, and adds its twin and their targets. Call it once the actor is there."""
@@ -75,14 +79,17 @@ class ContinuousAgent(OffPolicyAgent):
         target = data["reward"] + data["discount"] * next_value
 
         def critic_loss() -> tuple[Tensor, Tensor]:
-            values = [self.value_by(c, data["observation"], data["action"], training=True) for c in self._critics]
+            observation = self.recall(data)
+            values = [self.value_by(critic, observation, data["action"], training=True) for critic in self._critics]
             return sum(self.value_loss(target, value, data["weight"]) for value in values) / len(values), values[0]
 
         loss, value = self.minimize(self.critic_optimizer, self._critic_variables(), critic_loss, has_aux=True)
         return {"critic_loss": loss, "q_value": ops.mean(value), "priority": ops.abs(target - value)}
 
     def _critic_variables(self) -> list[keras.Variable]:
-        return [variable for critic in self._critics for variable in critic.trainable_variables]
+        return [
+            variable for critic in self._critics for variable in critic.trainable_variables
+        ] + self.recurrent_variables
 
     def check_actions(self, actions: Actions) -> None:
         name = type(self).__name__

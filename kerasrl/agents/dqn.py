@@ -18,9 +18,19 @@ from kerasrl.envs.actions import Actions
 from kerasrl.learning.optimizers import Plan
 from kerasrl.networks.defaults import functional
 from kerasrl.networks.outputs import flat, require_unbounded, require_width, warn_unless_free
-from kerasrl.ops import Categorical, EpsilonGreedy, huber_loss, masked_argmax, quantile_loss, select, weighted_mean
+from kerasrl.ops import (
+    Categorical,
+    Distribution,
+    EpsilonGreedy,
+    huber_loss,
+    masked_argmax,
+    quantile_loss,
+    select,
+    weighted_mean,
+)
 
 _MAX_COMBINATIONS = 1024
+_MARGIN = 0.8
 
 
 @keras.saving.register_keras_serializable("kerasrl")
@@ -69,7 +79,8 @@ class DQN(OffPolicyAgent):
         conservative_weight: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        defaults = {"rollout_steps": 64, "batch_size": 64, "updates_per_step": 0.25, "n_step": 3}
+        defaults = {"rollout_steps": 64, "updates_per_step": 0.25, "n_step": 3}
+        defaults["batch_size"] = 256 if kwargs.get("recurrent_units") else 64
         super().__init__(**{**defaults, "target_update_period": 100, "target_update_rate": 1.0, **kwargs})
         self.accept_network("network", network)
         self.epsilon = PolynomialDecay(1.0, 20_000, 0.05) if epsilon is None else epsilon
@@ -92,7 +103,7 @@ class DQN(OffPolicyAgent):
     def default_optimizers(self) -> Plan:
         if self.quantiles and self.loss is not None:
             raise ValueError("With `quantiles`, DQN needs its own quantile loss. Leave `loss` out of `compile`.")
-        return {"optimizer": (keras.optimizers.Adam(1e-3, global_clipnorm=10.0), self.network.trainable_variables)}
+        return {"optimizer": (keras.optimizers.Adam(1e-3, global_clipnorm=10.0), self._trained())}
 
     def policy(self, observation: Nest, action_mask: Tensor | None = None) -> EpsilonGreedy:
         return self._greedy(self._returns(self.network, observation), action_mask)
@@ -103,11 +114,19 @@ class DQN(OffPolicyAgent):
 
     def train_step(self, data: Batch) -> Logs:
         target = self._td_target(data)
-        loss, logs = self.minimize(
-            self.optimizer, self.network.trainable_variables, lambda: self._loss(data, target), has_aux=True
-        )
+        loss, logs = self.minimize(self.optimizer, self._trained(), lambda: self._loss(data, target), has_aux=True)
         self.update_targets()
         return {"loss": loss, **logs}
+
+    def cloning_loss(self, policy: Distribution, action: Tensor) -> Tensor:
+        """The action's value should lead all others by a margin (Hester et al., arXiv:1704.03732)."""
+        assert isinstance(policy, EpsilonGreedy)
+        taken = self._combination(action)
+        raised = policy.values + _MARGIN * (1 - ops.one_hot(taken, policy.values.shape[-1], dtype="float32"))
+        return select(raised, masked_argmax(raised, policy.legal)) - select(policy.values, taken)
+
+    def _trained(self) -> list[keras.Variable]:
+        return [*self.network.trainable_variables, *self.recurrent_variables]
 
     def _td_target(self, data: Batch) -> Tensor:
         returns = self._returns(self.target_network, data["next_observation"])
@@ -122,7 +141,7 @@ class DQN(OffPolicyAgent):
         return reward + discount * select(returns, masked_argmax(policy.values, policy.legal))
 
     def _loss(self, data: Batch, target: Tensor) -> tuple[Tensor, Logs]:
-        returns = self._returns(self.network, data["observation"], training=True)
+        returns = self._returns(self.network, self.recall(data), training=True)
         taken = select(returns, self._combination(data["action"]))
         if self.quantiles:
             losses = quantile_loss(targets=target, quantiles=taken)

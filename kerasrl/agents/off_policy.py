@@ -4,21 +4,30 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
+from gymnasium import spaces
+from keras import ops
 
 from kerasrl import _checks, backend
-from kerasrl._types import Batch, Tensor
+from kerasrl._types import Batch, Nest, Tensor
 from kerasrl.acting.policy import Policy
 from kerasrl.acting.streams import read_logged
-from kerasrl.agents.agent import Agent
-from kerasrl.agents.settings import Setting, takes_every_setting
-from kerasrl.envs.interface import Interface
-from kerasrl.envs.spaces import as_gymnasium
+from kerasrl.agents.agent import Agent, without_none
+from kerasrl.agents.settings import Setting, refuse_beside, takes_every_setting
+from kerasrl.envs.extras import Extras
 from kerasrl.learning.masking import Masking
+from kerasrl.learning.recall import Recall
 from kerasrl.learning.replays import ReplayHooks, ReplayMemory, ReplaySettings
 from kerasrl.learning.scaling import Scaling
+from kerasrl.memory.prioritized import PrioritizedReplayBuffer
 from kerasrl.memory.replay import Horizon, Owner, ReplayBuffer
+from kerasrl.memory.sequences import STATE, SequenceShape
+from kerasrl.networks.recurrent import RecurrentEncoder
 from kerasrl.networks.replica import Replica
 from kerasrl.networks.states import StateLayout
+from kerasrl.ops import Distribution
+
+_BURN_IN = 8
 
 
 def _check_replay(name: str, replay: ReplayBuffer) -> ReplayBuffer:
@@ -31,13 +40,17 @@ class OffPolicyAgent(Agent):
     """An agent that stores its steps and learns from samples of them. See `Agent` for more arguments.
 
     Args:
-        replay: A `ReplayBuffer` or a `PrioritizedReplayBuffer`. By default, 100,000 steps.
+        replay: A `ReplayBuffer`, a `PrioritizedReplayBuffer` or a `HindsightReplayBuffer`. By default, 100,000 steps.
         batch_size: Samples in each update.
         warmup_steps: Steps of random actions before the first update.
         updates_per_step: Updates for each environment step. A fraction carries over.
         n_step: Rewards to sum before bootstrapping. More is quicker, and biased by old actions.
         target_update_period: Updates between moves of the target networks.
         target_update_rate: How far they move. 1 copies.
+        recurrent_units: Puts one GRU before the default networks, for tasks that need memory. The value loss
+            trains it. A batch's steps then come in sequences.
+        sequence_length: The steps in each. By default 16.
+        burn_in: Steps before a sequence that only bring its stored state up to date. By default 8.
     """
 
     replay = Setting(_check_replay, fixed=True)
@@ -47,6 +60,9 @@ class OffPolicyAgent(Agent):
     n_step = Setting(_checks.count)
     target_update_period = Setting(_checks.count)
     target_update_rate = Setting(_checks.number(0, 1, above=True))
+    recurrent_units = Setting(_checks.optional(_checks.count), fixed=True)
+    sequence_length = Setting(_checks.optional(_checks.count), fixed=True)
+    burn_in = Setting(_checks.optional(_checks.integer(0)), fixed=True)
 
     @takes_every_setting
     def __init__(
@@ -59,6 +75,9 @@ class OffPolicyAgent(Agent):
         n_step: int = 1,
         target_update_period: int = 1,
         target_update_rate: float = 0.005,
+        recurrent_units: int | None = None,
+        sequence_length: int | None = None,
+        burn_in: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -66,6 +85,10 @@ class OffPolicyAgent(Agent):
         self.batch_size, self.warmup_steps, self.updates_per_step = batch_size, warmup_steps, updates_per_step
         self.n_step = n_step
         self.target_update_period, self.target_update_rate = target_update_period, target_update_rate
+        self.recurrent_units, self.sequence_length, self.burn_in = recurrent_units, sequence_length, burn_in
+        if recurrent_units is None and (sequence_length, burn_in) != (None, None):
+            raise ValueError("`sequence_length` and `burn_in` apply to recurrent agents. Pass `recurrent_units` too.")
+        self._recall: Recall | None = None
 
     def sample_batch(self) -> Batch:
         """One batch of raw arrays to learn from. Override it to choose with `replay.get`, or to add keys."""
@@ -77,6 +100,23 @@ class OffPolicyAgent(Agent):
 
     def status_logs(self) -> dict[str, float]:
         return {"replay_size": len(self.replay)}
+
+    def initial_state(self, batch_size: int) -> Nest:
+        return ops.zeros((batch_size, self.recurrent_units), "float32") if self.recurrent_units else None
+
+    def policy_step(self, observation: Nest, state: Nest, action_mask: Tensor | None) -> tuple[Distribution, Nest]:
+        if self.recurrent_units:
+            observation, state = self.recurrent_network.step(observation, state)
+        return self.policy(observation, **without_none(action_mask=action_mask)), state
+
+    @property
+    def recurrent_variables(self) -> list[keras.Variable]:
+        """The trainable variables that `recurrent_units` adds, if any."""
+        return self.recurrent_network.trainable_variables if self.recurrent_units else []
+
+    def recall(self, data: Batch) -> Nest:
+        """`data["observation"]`, for a loss that also trains `recurrent_variables`."""
+        return data["observation"] if self._recall is None else self._recall.with_gradients(data)
 
     def add_target(self, network: keras.Model) -> keras.Model:
         """Returns a copy of a built network, which `update_targets` keeps near it."""
@@ -104,7 +144,10 @@ class OffPolicyAgent(Agent):
 
     def build(self, input_shape: object) -> None:
         if "_interface" in vars(self):
-            self.replay.store = self.replay.make_store(self._interface, self._extras)
+            extras = {name: leaf.space for name, leaf in self._extras.leaves.items()}
+            if self.recurrent_units:
+                extras[STATE] = spaces.Box(-1, 1, (self.recurrent_units,), np.float32)
+            self.replay.store = self.replay.make_store(self._interface, Extras(extras))
         super().build(input_shape)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -115,9 +158,45 @@ class OffPolicyAgent(Agent):
     def _finish_construction(
         self, args: tuple[object, ...], kwargs: dict[str, object], assigned: Mapping[str, object] | None = None
     ) -> None:
+        self._check_recurrence()
         super()._finish_construction(args, kwargs, assigned)
         # Only now, so that a constructor that fails leaves the replay free.
         self._own_replay()
+
+    def _check_recurrence(self) -> None:
+        if not self.recurrent_units:
+            return
+        for name, model in self._given.models.items():
+            if name != "encoder" and model is not None:
+                refuse_beside(f"`{name}`", recurrent_units=self.recurrent_units)
+        if self._has_own_sampling() or type(self.replay).sample not in (
+            ReplayBuffer.sample,
+            PrioritizedReplayBuffer.sample,
+        ):
+            source = "your `sample_batch`" if self._has_own_sampling() else f"a {type(self.replay).__name__}"
+            raise ValueError(
+                f"`recurrent_units` needs sequences, and {source} gives single steps. To show such an agent the past, "
+                "stack observations, as `gymnasium.wrappers.FrameStackObservation` does."
+            )
+
+    def _build_recurrence(self) -> None:
+        if self.recurrent_units:
+            self._check_recurrence()
+            self.recurrent_network = RecurrentEncoder(self._factory, self.recurrent_units)
+            self._factory.feature_width = self.recurrent_network.width
+            shape = SequenceShape(self._sequence_length(), _BURN_IN if self.burn_in is None else self.burn_in)
+            self._recall = Recall(self.recurrent_network, self.add_target(self.recurrent_network), shape)
+
+    def _sequence_length(self) -> int:
+        return self.sequence_length or super()._sequence_length()
+
+    def _value_of_state(self, observation: Nest, state: Nest, mask: Tensor | None) -> Tensor:
+        if self.recurrent_units:
+            observation, state = self.recurrent_network.step(observation, state)[0], None
+        return super()._value_of_state(observation, state, mask)
+
+    def _has_own_sampling(self) -> bool:
+        return type(self).sample_batch is not OffPolicyAgent.sample_batch
 
     def _own_replay(self) -> None:
         self.replay.owner = Owner(self._clock.rng, self._horizon, self._take_logged)
@@ -136,17 +215,14 @@ class OffPolicyAgent(Agent):
         return self._compiler.cached(ReplaySettings, read)
 
     def _make_memory(self, policy: Policy, states: StateLayout, scaling: Scaling, masking: Masking) -> ReplayMemory:
-        own_sampling = type(self).sample_batch is not OffPolicyAgent.sample_batch
-        hooks = ReplayHooks(self._settings, self.prepare_batch, self.sample_batch if own_sampling else None)
-        self._memory = ReplayMemory(self.replay, hooks, policy.spec, self._learner, scaling, masking)
+        hooks = ReplayHooks(self._settings, self.prepare_batch, self.sample_batch if self._has_own_sampling() else None)
+        self._memory = ReplayMemory(self.replay, hooks, policy.spec, self._learner, scaling, masking, self._recall)
         return self._memory
 
     def _take_logged(self, data: Any) -> None:
         """All of its steps, or none."""
         with self._compiler.lock, self._unbuilt_on_failure():
-            if hasattr(data, "iterate_episodes"):
-                declared = (as_gymnasium(name, getattr(data, name)) for name in ("observation_space", "action_space"))
-                self._build_for(Interface(*declared), "the dataset")
+            self._build_for_dataset(data)
             parts = self._built_parts()
             logged = read_logged(parts.policy.spec, parts.masking, data)
             if (total := sum(map(len, logged))) > self.replay.capacity:

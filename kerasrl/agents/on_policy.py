@@ -36,6 +36,8 @@ class OnPolicyAgent(Agent):
         critic: From the observation to its value.
         network: In place of both: one model with the two outputs.
         recurrent_units: Gives the default actor and critic a GRU each, for tasks that need memory.
+        sequence_length: The steps that a recurrent agent learns through, and so about how far back it learns to
+            remember. By default 16, or up to 32 if that divides an environment's steps in a rollout.
         central_critic: In a game, lets the critic also see its `state()`, or else all players' observations.
         gae_lambda: 0 is one-step TD, and 1 is the whole return.
         entropy_weight: The bonus for an undecided policy. A number or a schedule.
@@ -48,6 +50,7 @@ class OnPolicyAgent(Agent):
     _ON_POLICY = True
 
     recurrent_units = Setting(_checks.optional(_checks.count), fixed=True)
+    sequence_length = Setting(_checks.optional(_checks.count), fixed=True)
     central_critic = Setting(_checks.flag, fixed=True)
     gae_lambda = Setting(_checks.fraction)
     entropy_weight = Scheduled(_checks.non_negative)
@@ -61,6 +64,7 @@ class OnPolicyAgent(Agent):
         critic: keras.Model | None = None,
         network: keras.Model | None = None,
         recurrent_units: int | None = None,
+        sequence_length: int | None = None,
         central_critic: bool = False,
         gae_lambda: float = 0.95,
         entropy_weight: Schedule = 0.0,
@@ -71,6 +75,11 @@ class OnPolicyAgent(Agent):
         for name, model in (("actor", actor), ("critic", critic), ("network", network)):
             self.accept_network(name, model)
         self.recurrent_units, self.central_critic, self.gae_lambda = recurrent_units, central_critic, gae_lambda
+        self.sequence_length = sequence_length
+        if sequence_length is not None and self.learns_from_unrolls:
+            raise ValueError(f"{type(self).__name__} learns through whole unrolls. Set `unroll_length` instead.")
+        if sequence_length is not None and not (recurrent_units or self._has_own_steps()):
+            raise ValueError("`sequence_length` applies to recurrent agents. Pass `recurrent_units` too.")
         self._central: CentralCritic | None = None
         self.entropy_weight, self.critic_weight = entropy_weight, critic_weight
         self._actor_critic = ActorCritic(lambda: Models(self.actor, self.critic, self.network), self._given)
@@ -219,11 +228,13 @@ class OnPolicyAgent(Agent):
     def _actor_timeout(self) -> Callable[[], float] | None:
         return (lambda: self.actor_timeout) if self.learns_from_unrolls else None
 
+    def _sequence_length(self) -> int:
+        return self._settings().unroll_length or self.sequence_length or super()._sequence_length()
+
     def _settings(self) -> RolloutSettings:
         def read() -> RolloutSettings:
-            return RolloutSettings(
-                self.gamma, self.rollout_steps, self.unroll_length if self.learns_from_unrolls else None
-            )
+            unroll_length = self.unroll_length if self.learns_from_unrolls else None
+            return RolloutSettings(self.gamma, self.rollout_steps, unroll_length, self.sequence_length)
 
         return self._compiler.cached(RolloutSettings, read)
 

@@ -16,6 +16,7 @@ from kerasrl.fitting.interrupts import Interrupts
 from kerasrl.fitting.loops import Cycle, Listeners, Loop
 from kerasrl.fitting.parts import Parts
 from kerasrl.learning.replays import ReplayMemory
+from kerasrl.memory.hindsight import HindsightReplayBuffer
 from kerasrl.memory.prioritized import PrioritizedReplayBuffer
 from kerasrl.memory.replay import ReplayBuffer
 
@@ -35,8 +36,14 @@ def obstacle(parts: Parts, copies: int, callbacks: Sequence[Callback]) -> str | 
         return "the agent is in a `tf.distribute` strategy"
     if compiler.jit() == "convolutions":
         return "convolutions on a CPU are quicker outside a compiled loop"
+    if parts.rehearsal.is_running:
+        return "the demonstrations that it rehearses live on the host"
     if not isinstance(memory, ReplayMemory):
         return None
+    if memory.recall is not None:
+        return "sequences are drawn from the replay on the host"
+    if isinstance(memory.replay, HindsightReplayBuffer):
+        return "goals are replaced on the host"
     if isinstance(memory.replay, PrioritizedReplayBuffer):
         return "a prioritised replay lives on the host"
     if memory.hooks.sample_batch is not None or type(memory.replay).sample is not ReplayBuffer.sample:

@@ -30,6 +30,7 @@ from kerasrl.fitting.parts import ALONE, Cast, Member, Parts, metrics_of
 from kerasrl.fitting.progress import check_verbose
 from kerasrl.fitting.scorers import open_scorer
 from kerasrl.fitting.unrolls import UnrollLoop
+from kerasrl.learning.replays import ReplayMemory
 from kerasrl.saving.checkpoint import RunFiles
 
 
@@ -93,6 +94,9 @@ def fit(model: keras.Model, trainee: Trainee, request: Request) -> keras.callbac
     with contextlib.ExitStack() as stack:
         members, loop = _open_loop(trainee, request, stack)
         stack.callback(loop.close)
+        for parts in members.values() if request.env is not None else ():
+            if isinstance(parts.memory, ReplayMemory):
+                stack.enter_context(parts.memory.replay.training_on(request.env))
         validation = _open_validation(trainee.cast, request, stack)
         budget = request.budget(loop.size)
         callbacks = stack.enter_context(backup.prepared(trainee.checkpoints, as_list(request.callbacks)))

@@ -48,7 +48,7 @@ def check_monitors(callbacks: Sequence[Callback], keys: Collection[str], complet
             continue
         ours = monitor.removeprefix("val_") in keys
         if ours or ((complete or monitor.startswith("val_")) and not extensible):
-            hint = " Pass `validation_env` for the `val_` keys." if f"val_{_MAXIMIZED[0]}" not in keys else ""
+            hint = " Pass `validation_env` for the `val_` keys." if _lacks_validation(keys) else ""
             message = (
                 f'{type(callback).__name__} monitors "{monitor}", which this run will not log. '
                 f"Pass `monitor=` with one of: {', '.join(keys)}.{hint}"
@@ -152,3 +152,7 @@ def by_key(callbacks: Sequence[Callback]) -> dict[str, Callback]:
 
 def _is_stock(callback: Callback) -> bool:
     return isinstance(callback, (EarlyStopping, ReduceLROnPlateau, *_CHECKPOINTS))
+
+
+def _lacks_validation(keys: Collection[str]) -> bool:
+    return _MAXIMIZED[0] in keys and f"val_{_MAXIMIZED[0]}" not in keys

@@ -13,6 +13,7 @@ from kerasrl.learning.clock import Clock
 from kerasrl.learning.learner import Learner
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory
+from kerasrl.learning.rehearsal import Rehearsal
 from kerasrl.learning.scaling import Scaling
 from kerasrl.memory.past import PastSelves
 
@@ -29,6 +30,7 @@ class Parts:
     scaling: Scaling
     masking: Masking
     past: PastSelves
+    rehearsal: Rehearsal
 
     def adopt_masks(self, offered: bool) -> None:
         self.masking.adopt(offered, has_trained=bool(self.clock.steps) or not self.memory.is_empty())

@@ -38,8 +38,8 @@ class Progress:
         self.show(logs)
         self.write(f"Epoch {epoch + 1}/{epochs} - {_format(logs, keys)}")
 
-    def report(self, logs: dict[str, float]) -> None:
-        self.write(_format(logs, tuple(logs)))
+    def report(self, logs: dict[str, float], prefix: str = "") -> None:
+        self.write(prefix + _format(logs, tuple(logs)))
 
     def write(self, line: str) -> None:
         if self._verbose:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import keras
 from keras import ops
@@ -30,13 +30,27 @@ class LearnerHooks(NamedTuple):
     metrics: Callable[[], list[keras.Metric]]
 
 
+class Rehearsing(Protocol):
+    """What `imitate` leaves behind. See `rehearsal.py`."""
+
+    has_imitated: bool
+
+    @property
+    def is_running(self) -> bool: ...
+
+    def around_updates(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 class Learner:
     """Owns the optimizers, and keeps them in step with edits to the networks.
 
     Attributes:
         given: The optimizers that `compile` got, by name.
         optimizers: Those in use, once the agent is both compiled and built.
+        rehearsal: Set when the agent is built.
     """
+
+    rehearsal: Rehearsing
 
     def __init__(self, hooks: LearnerHooks, clock: Clock, compiler: Compiler) -> None:
         self.hooks, self.clock, self.compiler = hooks, clock, compiler
@@ -49,6 +63,7 @@ class Learner:
         self._identifiers: dict[str, object] = {}
         self._watch, self._layer_numbers = _Constants([], []), _Constants([], [])
         self._spells = 0
+        self._lent: keras.Optimizer | None = None
         self._fitting = threading.RLock()
 
     def configure(self, optimizers: Mapping[str, object], loss: object, metrics: Sequence[object] | None) -> None:
@@ -84,11 +99,22 @@ class Learner:
 
     def find_optimizer(self, name: str) -> keras.Optimizer | Optimizers | None:
         """What the agent's attribute of this name is. With several, `optimizer` stands for all of them."""
+        if name == "optimizer" and self._lent is not None:
+            return self._lent
         if self.optimizers is None:
             return self.given.get(name)
         if name == "optimizer" and list(self.optimizers.named) != [name]:
             return self.optimizers
         return self.optimizers.named.get(name)
+
+    @contextlib.contextmanager
+    def lending(self, optimizer: keras.Optimizer) -> Iterator[None]:
+        """Meanwhile this is `agent.optimizer`, where callbacks look for the one that is training."""
+        self._lent = optimizer
+        try:
+            yield
+        finally:
+            self._lent = None
 
     def current_optimizers(self) -> Mapping[str, keras.Optimizer]:
         """By name, and built for what is trainable now."""
@@ -162,6 +188,14 @@ class Learner:
                 self._spells -= 1
                 if not self._spells:
                     self.targets.pause()
+
+    def start_from_weights(self) -> None:
+        """Brings targets and averages up to weights that were trained in another way."""
+        with self.compiler.lock:
+            self.targets.follow(1.0)
+            self.targets.set_state({})
+            if self.optimizers is not None:
+                self.optimizers.follow_weights(restart=True)
 
     def finish(self) -> None:
         """As at the end of Keras's `fit`: with `use_ema`, the averages replace the weights."""

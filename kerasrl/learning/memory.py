@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from kerasrl.envs.frame import Frame
 from kerasrl.learning.updates import Report
 from kerasrl.memory.segment import Final, Segment, Spec, Transitions
 
@@ -47,6 +48,9 @@ class Memory(Protocol):
 
     def observe(self, step: OwnStep) -> None:
         """Takes a single step."""
+
+    def see_demonstrated(self, frame: Frame) -> None:
+        """Adapts the normaliser to observations that are no steps of the agent's."""
 
     def has_updates_due(self) -> bool: ...
 

@@ -18,8 +18,8 @@ from kerasrl.learning.updates import BatchAt
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
 
-# A recurrent agent learns from sequences of this many steps, or of up to twice as many if that divides the rollout.
-_SEQUENCE_LENGTH = 16
+# By default, sequences have this many steps, or up to twice as many if that divides the rollout.
+SEQUENCE_LENGTH = 16
 
 
 class Rollout(NamedTuple):
@@ -50,6 +50,7 @@ class RolloutSettings(NamedTuple):
     rollout_steps: int
     # None, unless the agent learns from whole unrolls.
     unroll_length: int | None
+    sequence_length: int | None
 
 
 class RolloutHooks(NamedTuple):
@@ -73,7 +74,7 @@ class Minibatches:
         self._shape, self._hooks, self._scaling, self._states = shape, hooks, scaling, states
         length, width = shape
         self._unrolls = hooks.settings().unroll_length is not None
-        steps = sequence_steps(length, self._unrolls) if self._unrolls or states.size else 0
+        steps = sequence_steps(length, hooks.settings()) if self._unrolls or states.size else 0
         # Each row lists the steps of one sequence, as positions in the flattened rollout. -1 is padding.
         self._sequences: np.ndarray | None = None
         if steps:
@@ -202,13 +203,20 @@ class _Raw(NamedTuple):
     leaves: tuple[Tensor, ...]
 
 
-def sequence_steps(length: int, unrolls: bool) -> int:
+def sequence_steps(length: int, settings: RolloutSettings) -> int:
     """The steps in each sequence that a rollout of this length is cut into."""
-    if unrolls:
+    if settings.unroll_length is not None:
         return length
-    longest = 2 * _SEQUENCE_LENGTH
-    even = (steps for steps in range(_SEQUENCE_LENGTH, longest + 1) if length % steps == 0)
-    return next(even, length if length <= longest else _SEQUENCE_LENGTH)
+    if (wanted := settings.sequence_length) is not None:
+        if wanted > length:
+            raise ValueError(
+                f"`sequence_length` is {wanted}, but a rollout has only {length} steps of each environment. Raise "
+                "`rollout_steps`, or use fewer environments."
+            )
+        return wanted
+    longest = 2 * SEQUENCE_LENGTH
+    even = (steps for steps in range(SEQUENCE_LENGTH, longest + 1) if length % steps == 0)
+    return next(even, length if length <= longest else SEQUENCE_LENGTH)
 
 
 def _take(data: Batch, index: Tensor) -> Batch:

@@ -106,7 +106,7 @@ class DeviceReplayMemory(DeviceMemory):
         held = np.minimum(before + self._size, store.capacity)[:, None, None]
         draws = rng.random((cycles, self.steps.most, settings.batch_size)) * held
         updates, position = np.diff(self._paid, prepend=0), before % store.capacity
-        return Plan(lived < settings.warmup_steps, *(x.astype(np.int32) for x in (updates, draws, position)))
+        return Plan(lived < self._memory.random_steps(), *(x.astype(np.int32) for x in (updates, draws, position)))
 
     def learn(self, played: Played, plan: Plan, moment: Moment, healthy: Tensor) -> Totals:
         acted_on = played.frames.at(slice(None, -1))

@@ -9,14 +9,17 @@ import numpy as np
 from keras import ops
 
 from kerasrl._types import Batch, Tensor
+from kerasrl.envs.frame import Frame
 from kerasrl.learning.learner import Learner
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory, OwnStep, PlayerSteps, as_segment
+from kerasrl.learning.recall import Recall
 from kerasrl.learning.scaling import Scaling
 from kerasrl.learning.updates import BatchAt, Report, Updates
 from kerasrl.memory.prioritized import PrioritizedReplayBuffer
-from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.memory.replay import Horizon, ReplayBuffer
 from kerasrl.memory.segment import Segment, Spec, Transitions
+from kerasrl.memory.sequences import STATE
 
 # One call's samples stay below this, so that a long cycle on images needs no more memory than a short one.
 _BYTES_PER_CALL = 1 << 26
@@ -44,16 +47,24 @@ class ReplayMemory(Memory):
     """Stores steps, and learns from samples of them.
 
     Attributes:
+        recall: Makes samples sequences, for an agent with `recurrent_units`.
         updates_due: With the fraction that carries over.
     """
 
     def __init__(
-        self, replay: ReplayBuffer, hooks: ReplayHooks, spec: Spec, learner: Learner, scaling: Scaling, masking: Masking
+        self,
+        replay: ReplayBuffer,
+        hooks: ReplayHooks,
+        spec: Spec,
+        learner: Learner,
+        scaling: Scaling,
+        masking: Masking,
+        recall: Recall | None,
     ) -> None:
         assert replay.store is not None
         self.replay, self.store, self.hooks = replay, replay.store, hooks
         self._spec, self._learner, self._scaling, self._masking = spec, learner, scaling, masking
-        self._clock = learner.clock
+        self._clock, self.recall = learner.clock, recall
         self.updates_due = 0.0
 
     def segment_shape(self, num_envs: int) -> tuple[int, int]:
@@ -65,12 +76,15 @@ class ReplayMemory(Memory):
     def trace_updates(self, usual: float) -> list[str] | None:
         updates = self._updates(usual)
         try:
-            return updates.trace(lambda: self._example(updates.most * self.hooks.settings().batch_size))
+            names = updates.trace(lambda: self._example(updates.most * self._batch_size()))
         except KeyError:
             # `train_step` wants a key that the user's `sample_batch` will add.
             if self.hooks.sample_batch is None:
                 raise
             return None
+        if self.recall is not None:
+            self.recall.require_training()
+        return names
 
     def learn(self, segment: Segment) -> Report | None:
         settings = self.hooks.settings()
@@ -80,7 +94,7 @@ class ReplayMemory(Memory):
     def learn_players(self, steps: PlayerSteps, seats: int) -> Report | None:
         settings = self.hooks.settings()
         self._scaling.see_player_rewards(steps.rows, settings.gamma)
-        self._store(steps.rows, settings, consecutive=True)
+        self._store(steps.rows, steps.state, settings, consecutive=True)
         return self._run_due(len(steps.rows) * settings.updates_per_step)
 
     def observe(self, step: OwnStep) -> None:
@@ -88,8 +102,11 @@ class ReplayMemory(Memory):
 
     def add_logged(self, rows: Transitions) -> None:
         self._scaling.see_logged_rewards(rows, self.hooks.settings().gamma)
-        self.store.add(rows, consecutive=False)
-        self._scaling.see_observations(rows.frame)
+        # Logged steps have no state, so theirs comes from the burn-in alone.
+        self._add(rows, np.zeros((len(rows), self._spec.state_size), np.float32), consecutive=False)
+
+    def see_demonstrated(self, frame: Frame) -> None:
+        self._see(frame)
 
     def has_updates_due(self) -> bool:
         return self.updates_due + 1e-9 >= 1
@@ -109,18 +126,28 @@ class ReplayMemory(Memory):
             if report.priority is not None and index is not None:
                 self.store.prioritize(index[: report.priority.size], report.priority.ravel())
             total = report if total is None else total + report
+        if self.recall is not None:
+            self.recall.require_training()
         return total
 
     def batch(self, samples: Batch) -> Batch:
         """What `train_step` gets, from raw tensors."""
-        data, observations = dict(samples), self._spec.interface.observations
-        for name in ("observation", "next_observation"):
-            data[name] = self._scaling.coder.encode(observations.flatten(data[name]))
+        coder, observations = self._scaling.coder, self._spec.interface.observations
+        if self.recall is None:
+            data = dict(samples)
+            for name in ("observation", "next_observation"):
+                data[name] = coder.encode(observations.flatten(data[name]))
+        else:
+            data = self.recall.encode(samples, coder)
         data["reward"] = self._scaling.scale_rewards(data["reward"])
         return self.hooks.prepare_batch(data)
 
+    def random_steps(self) -> int:
+        """How many of the agent's first actions are random."""
+        return 0 if self._learner.rehearsal.has_imitated else self.hooks.settings().warmup_steps
+
     def is_warming_up(self) -> bool:
-        return max(self._clock.steps, len(self.store)) < self.hooks.settings().warmup_steps
+        return max(self._clock.steps, len(self.store)) < self.random_steps()
 
     def is_empty(self) -> bool:
         return not len(self.store)
@@ -138,12 +165,22 @@ class ReplayMemory(Memory):
     def _take(self, segment: Segment, rows: Transitions, settings: ReplaySettings, consecutive: bool) -> None:
         self._scaling.see_rewards(segment, settings.gamma)
         self._clock.episodes += len(segment.finals)
-        self._store(rows, settings, consecutive)
+        self._store(rows, None if segment.states is None else segment.states[:-1][segment.valid], settings, consecutive)
 
-    def _store(self, rows: Transitions, settings: ReplaySettings, consecutive: bool) -> None:
-        self._clock.steps += len(rows)
+    def _add(self, rows: Transitions, states: np.ndarray | None, consecutive: bool) -> None:
+        if self.recall is not None:
+            assert states is not None
+            rows.extras[STATE] = states
         self.store.add(rows, consecutive)
-        self._scaling.see_observations(rows.frame)
+        self._see(rows.frame)
+
+    def _see(self, frame: Frame) -> None:
+        if self._scaling.coder.moments:
+            self._scaling.see_observations(self.replay.as_sampled(frame))
+
+    def _store(self, rows: Transitions, states: np.ndarray | None, settings: ReplaySettings, consecutive: bool) -> None:
+        self._clock.steps += len(rows)
+        self._add(rows, states, consecutive)
         # By the replay's count: one that was not saved must fill again, however long the agent has lived.
         past_warmup = self.store.added - settings.warmup_steps
         self.updates_due += max(min(len(rows), past_warmup), 0) * settings.updates_per_step
@@ -155,7 +192,7 @@ class ReplayMemory(Memory):
 
     def _updates(self, usual: float) -> Updates[Batch]:
         def make() -> Updates[Batch]:
-            size = self.hooks.settings().batch_size
+            size = self._batch_size()
             batch_bytes = 2 * size * sum(array.nbytes for array in self._spec.interface.zeros((1,), False).arrays)
             most = max(min(math.ceil(usual), _UPDATES_PER_CALL, _BYTES_PER_CALL // batch_bytes), 1)
             prioritized = isinstance(self.replay, PrioritizedReplayBuffer)
@@ -163,9 +200,18 @@ class ReplayMemory(Memory):
 
         return self._learner.compiler.cached((ReplayMemory, math.ceil(usual), bool(self._masking.used)), make)
 
+    def _batch_size(self) -> int:
+        size = self.hooks.settings().batch_size
+        return size if self.recall is None else self.recall.rows(size)
+
     def _sample(self, count: int, most: int) -> Batch:
         """A call's `most` batches end to end, of which the first `count` will be used."""
-        size = self.hooks.settings().batch_size
+        size = self._batch_size()
+        if self.recall is not None:
+            settings = self.hooks.settings()
+            return self.recall.sample(
+                self.replay, most * size, Horizon(settings.gamma, settings.n_step), self._clock.rng
+            )
         if self.hooks.sample_batch is None:
             return self.replay.sample(most * size)
         batches = [self.hooks.sample_batch() for _ in range(count)]
@@ -182,11 +228,12 @@ class ReplayMemory(Memory):
             samples[prefix + "observation"] = interface.observations.nest(frame.leaves)
             if frame.masked:
                 samples[prefix + "action_mask"] = frame.mask
-        return samples | self._spec.extras.zeros((rows,))
+        samples |= self._spec.extras.zeros((rows,))
+        return samples if self.recall is None else self.recall.example(samples, interface, self.hooks.settings().n_step)
 
     def _batches(self, samples: Batch) -> BatchAt:
-        size = self.hooks.settings().batch_size
-        stacked = keras.tree.map_structure(lambda x: ops.reshape(x, (-1, size, *x.shape[1:])), samples)
+        most = samples["reward"].shape[0] // self._batch_size()
+        stacked = keras.tree.map_structure(lambda x: ops.reshape(x, (most, x.shape[0] // most, *x.shape[1:])), samples)
 
         def batch_at(index: Tensor) -> Batch:
             return self.batch(keras.tree.map_structure(lambda x: x[index], stacked))

@@ -58,7 +58,7 @@ class RolloutMemory(Memory):
         self._waiting: list[OwnStep] = []
 
     def segment_shape(self, num_envs: int) -> tuple[int, int]:
-        _, steps, unroll_length = self.hooks.settings()
+        _, steps, unroll_length, _ = self.hooks.settings()
         if unroll_length is None:
             return -(-steps // num_envs), num_envs
         return unroll_length, -(-steps // unroll_length)
@@ -98,6 +98,9 @@ class RolloutMemory(Memory):
         self._count(as_segment(self._spec, [step]))
         self._waiting.append(step)
 
+    def see_demonstrated(self, frame: Frame) -> None:
+        self._scaling.see_observations(frame)
+
     def has_updates_due(self) -> bool:
         return len(self._waiting) >= self.hooks.settings().rollout_steps
 
@@ -126,8 +129,8 @@ class RolloutMemory(Memory):
 
     def _packing(self, seats: int) -> tuple[tuple[int, int], int]:
         """The shape of a rollout of players' steps, and the length of its sequences."""
-        shape, unrolls = self.segment_shape(seats), self.hooks.settings().unroll_length is not None
-        sequence = sequence_steps(shape[0], unrolls) if self._states.size else 1
+        shape = self.segment_shape(seats)
+        sequence = sequence_steps(shape[0], self.hooks.settings()) if self._states.size else 1
         return packed_shape(shape, seats, sequence), sequence
 
     def _count(self, segment: Segment) -> None:

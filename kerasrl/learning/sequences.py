@@ -18,7 +18,7 @@ def step_through(data: Batch, step: Step, initial_state: Callable[[int], Nest]) 
     first = initial_state(1)
     for t in range(data["weight"].shape[1]):
         if state is not None and t:
-            state = _restarted(state, first, data["episode_start"][:, t])
+            state = restarted(state, first, data["episode_start"][:, t])
         observation = keras.tree.map_structure(lambda x, t=t: x[:, t], data["observation"])
         policy, value, state = step(observation, state, data["action_mask"][:, t] if "action_mask" in data else None)
         policies.append(policy)
@@ -26,7 +26,9 @@ def step_through(data: Batch, step: Step, initial_state: Callable[[int], Nest]) 
     return _OverTime(policies), ops.stack(values, axis=1)
 
 
-def _restarted(state: Nest, first: Nest, starts: Tensor) -> Nest:
+def restarted(state: Nest, first: Nest, starts: Tensor) -> Nest:
+    """`state`, with `first` in the rows where an episode starts."""
+
     def choose(part: Tensor, fresh: Tensor) -> Tensor:
         return ops.where(ops.reshape(starts, (-1,) + (1,) * (len(part.shape) - 1)), fresh, part)
 

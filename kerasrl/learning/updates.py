@@ -168,7 +168,7 @@ class Updates(Generic[Inputs]):
     """
 
     def __init__(self, learner: Learner, batches: Callable[[Inputs], BatchAt], most: int, priorities: int = 0) -> None:
-        self._clock, self._batches, self.most = learner.clock, batches, most
+        self._clock, self._rehearsal, self._batches, self.most = learner.clock, learner.rehearsal, batches, most
         self._steps = TrainSteps(learner, most, priorities)
         compiler = learner.compiler
         self._eager = compiler.run_eagerly
@@ -181,6 +181,12 @@ class Updates(Generic[Inputs]):
         return self._steps.names
 
     def __call__(self, inputs: Inputs, count: int) -> Report:
+        if not self._rehearsal.is_running:
+            return self._update(inputs, count)
+        with self._rehearsal.around_updates():
+            return self._update(inputs, count)
+
+    def _update(self, inputs: Inputs, count: int) -> Report:
         packed, *priority = self._function((inputs, self._clock.now(), np.array(count, np.int32)))
         return self._steps.unpack(packed, priority[0][:count] if priority else None)
 

@@ -11,6 +11,7 @@ from kerasrl._types import Batch
 from kerasrl.envs.extras import Extras
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface
+from kerasrl.memory.episodes import Episodes
 from kerasrl.memory.frames import FrameStore, Stacking, find_stacking, frames_equal, slot_parts
 from kerasrl.memory.limits import require_memory
 from kerasrl.memory.segment import LOGGED_STREAM, Transitions
@@ -68,6 +69,8 @@ class Store:
         self._added, self._allocated = 0, False
         # For each stream whose episode is open, the serial number of its newest step.
         self._open: dict[int, int] = {}
+        # Made when it is first asked for, since most agents never do.
+        self._episodes: Episodes | None = None
 
     def cut(self) -> None:
         """Ends every open episode, so that no later step is taken to follow one of theirs."""
@@ -87,10 +90,10 @@ class Store:
         slots = np.arange(len(self))
         link = self.frames.link[slots]
         rows = Transitions(
-            frame=self._read(slots),
+            frame=self.read(slots),
             action=self._action[slots],
             reward=self._reward[slots],
-            next_frame=self._read(link),
+            next_frame=self.read(link),
             terminated=self._terminated[slots],
             ended=link < 0,
             stream=np.full(len(slots), LOGGED_STREAM),
@@ -115,11 +118,28 @@ class Store:
         for name, column in self._extras.items():
             batch[name] = column.take(index, axis=0)
         for prefix, references in (("", index), ("next_", link[last])):
-            frame = self._read(references)
+            frame = self.read(references)
             batch[prefix + "observation"] = self.interface.observations.nest(frame.leaves)
             if frame.mask is not None:
                 batch[prefix + "action_mask"] = frame.mask
         return batch
+
+    def read(self, references: np.ndarray) -> Frame:
+        """The frames at these slots, or at what `following` gave."""
+        return self.interface.from_arrays(self.frames.read(references))
+
+    def following(self, references: np.ndarray) -> np.ndarray:
+        """Where each step's next frame is. Below 0 no step follows, and such a reference leads to itself."""
+        return np.where(references >= 0, self.frames.link.take(references, mode="clip"), references)
+
+    def extra(self, name: str, slots: np.ndarray) -> np.ndarray:
+        return self._extras[name].take(slots, axis=0)
+
+    def episodes(self) -> Episodes:
+        self._catch_up()
+        if self._episodes is None:
+            self._episodes = Episodes(self.capacity, self.frames.link, self._added)
+        return self._episodes
 
     def prioritize(self, index: np.ndarray, priority: np.ndarray) -> None:
         """Takes what `train_step` found of these slots. A uniform replay has no use for it."""
@@ -221,9 +241,6 @@ class Store:
     def _on_add(self, slots: np.ndarray) -> None:
         pass
 
-    def _read(self, references: np.ndarray) -> Frame:
-        return self.interface.from_arrays(self.frames.read(references))
-
     def _link(self, rows: Transitions, slots: np.ndarray, consecutive: bool) -> None:
         """Points each step at the one that follows it, or else at a spare row with its next observation."""
         frames, first = self.frames, self._added
@@ -242,7 +259,7 @@ class Store:
                 self._open[stream] = first + row
         if not consecutive:
             after_row = _chained(after_row, rows.next_frame.at(list(after_row)), rows)
-            after_slot = _chained(after_slot, self._read(frames.link[list(after_slot)]), rows)
+            after_slot = _chained(after_slot, self.read(frames.link[list(after_slot)]), rows)
         links = [(first + after_row[row]) % self.capacity if row in after_row else -1 for row in range(len(rows))]
         loose = [row for row, link in enumerate(links) if link < 0]
         kept = frames.keep([array.take(loose, axis=0) for array in rows.next_frame.arrays])
@@ -251,6 +268,10 @@ class Store:
         frames.link[slots] = links
         for slot, row in after_slot.items():
             frames.relink(slot, (first + row) % self.capacity)
+        if self._episodes is not None:
+            previous_slots = {row: (first + earlier) % self.capacity for earlier, row in after_row.items()}
+            previous_slots |= {row: slot for slot, row in after_slot.items()}
+            self._episodes.add([previous_slots.get(row, -1) for row in range(len(rows))])
 
 
 def _chained(followers: dict[int, int], ends: Frame, rows: Transitions) -> dict[int, int]:

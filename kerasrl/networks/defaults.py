@@ -34,6 +34,7 @@ class NetworkFactory:
     Attributes:
         encoder: The model that the agent's default networks share: the user's, or one made for images. None
             for other observations, where each network has its own layers.
+        feature_width: Once it is set, networks take a vector of this width in place of the observation.
         has_coded_inputs: Whether any network has been made that relies on the coder's present codings.
     """
 
@@ -48,10 +49,13 @@ class NetworkFactory:
         self._coder, self._arguments, self._shape, self.rng = coder, arguments, shape, rng
         self.encoder = self._given_encoder = encoder
         self._has_encoder = encoder is not None or any(map(wants_convolution, coder.observations.leaves))
+        self.feature_width: int | None = None
         self.has_coded_inputs = False
 
     def observation(self) -> Nest:
         """New symbolic inputs, nested like the space."""
+        if self.feature_width:
+            return keras.Input((self.feature_width,), name="features")
         observations, inputs = self._coder.observations, []
         for leaf, coding in zip(observations.leaves, self._coder.codings):
             dtype = leaf.dtype.name if coding == "integer" else "float32"
@@ -60,6 +64,8 @@ class NetworkFactory:
 
     def features(self, observation: Nest, share_encoder: bool = True) -> Tensor:
         """One vector for each observation."""
+        if self.feature_width:
+            return observation
         if not self._has_encoder:
             return self._join(observation)
         encoder = self.encoder if share_encoder and self.encoder is not None else self._new_encoder()
@@ -85,6 +91,10 @@ class NetworkFactory:
             if isinstance(activation, keras.Layer) and not activation.built:
                 activation.build(x.shape)
         return x
+
+    def dense(self, x: Tensor, width: int) -> Tensor:
+        """A ReLU layer, whatever the hidden layers are."""
+        return layers.Dense(width, "relu", kernel_initializer=self.initializer(math.sqrt(2)))(x)
 
     def head(self, width: int, activation: str | None = None, gain: float = 1.0) -> keras.Layer:
         return layers.Dense(width, activation, kernel_initializer=self.initializer(gain), dtype="float32")

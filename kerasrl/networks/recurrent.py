@@ -1,4 +1,6 @@
-"""The default network of a recurrent on-policy agent."""
+"""The default networks of recurrent agents."""
+
+from collections.abc import Sequence
 
 import keras
 from keras import layers, ops
@@ -7,18 +9,18 @@ from kerasrl._types import Nest, Tensor
 from kerasrl.networks.defaults import NetworkFactory, functional
 
 
-class TwinGRUCell(keras.Layer):
-    """A GRU for the actor beside one for the critic, so that value errors cannot crowd the actor's memory.
+class GRUCells(keras.Layer):
+    """A GRU for each of `names`, side by side.
 
     An input is each GRU's three input projections, then a flag that is 0 where an episode starts.
     """
 
-    def __init__(self, units: int, factory: NetworkFactory) -> None:
+    def __init__(self, units: int, names: Sequence[str], factory: NetworkFactory) -> None:
         super().__init__(dtype="float32", name="gru_cell")
-        self.units, self.state_size, self.output_size = units, 2 * units, 2 * units
+        self.units, self.state_size, self.output_size = units, len(names) * units, len(names) * units
         self.kernels = [
             self.add_weight(shape=(units, 3 * units), initializer=factory.initializer(1.0), name=f"{name}_kernel")
-            for name in ("actor", "critic")
+            for name in names
         ]
         self.built = True
 
@@ -36,7 +38,9 @@ class TwinGRUCell(keras.Layer):
 
 
 class RecurrentNetwork(keras.Model):
-    """Observation, hidden layers, GRU, heads. Returns the policy's output, the value and the next state.
+    """An on-policy agent's hidden layers, GRUs and heads. Returns the policy's output, the value and the next state.
+
+    Actor and critic have a GRU each, so that value errors cannot crowd the actor's memory.
 
     With `episode_start`, the observation has the leading shape `[batch, time]`, and so have the first
     two results. Without it, this is one step.
@@ -49,7 +53,7 @@ class RecurrentNetwork(keras.Model):
         features = factory.features(observation)
         projections = [factory.head(3 * units)(factory.hidden(features)) for _ in range(2)]
         self.trunk = functional(observation, ops.concatenate(projections, axis=1), name="trunk")
-        self.gru = layers.RNN(TwinGRUCell(units, factory), return_sequences=True, dtype="float32")
+        self.gru = layers.RNN(GRUCells(units, ("actor", "critic"), factory), return_sequences=True, dtype="float32")
         self.policy_head, self.value_head = factory.head(policy_width, gain=0.01), factory.head(1)
         self.gru.build((None, None, 6 * units + 1))
         self.policy_head.build((None, units))
@@ -67,3 +71,39 @@ class RecurrentNetwork(keras.Model):
             x = self.gru(ops.concatenate([x, keep], axis=2), initial_state=[state])
             state = x[:, -1]
         return self.policy_head(x[..., : self.units]), self.value_head(x[..., self.units :]), state
+
+
+class RecurrentEncoder(keras.Model):
+    """What an off-policy agent's networks take in place of an observation: its features, beside a GRU's state.
+
+    It maps `[observation, state]`, where the observation is `[batch, time]` within one episode, to all such vectors.
+    """
+
+    def __init__(self, factory: NetworkFactory, units: int) -> None:
+        super().__init__(name="recurrent_network", dtype="float32", autocast=False)
+        self.units = units
+        observation = factory.observation()
+        features = ops.cast(factory.features(observation), "float32")
+        projection = factory.head(3 * units)(factory.dense(features, units))
+        self.width = features.shape[-1] + units
+        self.trunk = functional(observation, [features, projection], name="trunk")
+        self.gru = layers.RNN(GRUCells(units, ("memory",), factory), return_sequences=True, dtype="float32")
+        self.gru.build((None, None, 3 * units + 1))
+        self.built = True
+
+    def call(self, inputs: Sequence[Nest], training: bool = False) -> Tensor:
+        observation, state = inputs
+        time = keras.tree.flatten(observation)[0].shape[1]
+        rows = keras.tree.map_structure(lambda x: ops.reshape(x, (-1, *x.shape[2:])), observation)
+        features, x = (ops.reshape(part, (-1, time, part.shape[-1])) for part in self._project(rows, training))
+        return ops.concatenate([features, self.gru(x, initial_state=[state])], axis=2)
+
+    def step(self, observation: Nest, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One step's vector, and the next state."""
+        features, x = self._project(observation, training=False)
+        state = self.gru.cell(x, [state])[0]
+        return ops.concatenate([features, state], axis=1), state
+
+    def _project(self, observation: Nest, training: bool) -> tuple[Tensor, Tensor]:
+        features, x = self.trunk(observation, training=training)
+        return features, ops.concatenate([x, ops.ones_like(x[:, :1])], axis=1)

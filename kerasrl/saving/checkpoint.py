@@ -157,6 +157,8 @@ class Checkpoints(RunFiles):
         for number, weights in enumerate(contents.past.copies):
             state.write_arrays(store, f"past.{number}", weights)
         state.write_arrays(store, "seeds", state.seed_states(model))
+        rehearsal, arrays = contents.rehearsal.describe()
+        state.write_arrays(store, "rehearsal", arrays)
         parts = [*contents.of_training, *contents.of_weights]
         header |= {
             "spaces": [to_config(space) for space in contents.interface.all_spaces],
@@ -168,6 +170,7 @@ class Checkpoints(RunFiles):
             "optimizers": state.describe(optimizers),
             **self.write_position(store),
             "past": [len(contents.past.copies), contents.past.taken_at],
+            "rehearsal": [rehearsal, len(arrays)],
             "replay_asset": private.is_in_archive(store) and replay_file.is_kept(contents.replay),
         }
         state.write_header(store, header)
@@ -214,6 +217,8 @@ class Checkpoints(RunFiles):
         copies, contents.past.taken_at = header.get("past", (0, 0))
         count = len(header["weights"])
         contents.past.copies = [state.read_arrays(store, f"past.{number}", count) for number in range(copies)]
+        rehearsal, count = header.get("rehearsal", ({}, 0))
+        contents.rehearsal.restore(rehearsal, state.read_arrays(store, "rehearsal", count))
         self.read_position(store, header)
 
 

@@ -35,6 +35,14 @@ class Stateful(Protocol):
     def set_state(self, state: Mapping[str, Any]) -> None: ...
 
 
+class HasArrays(Protocol):
+    """A part whose state is JSON and a list of arrays."""
+
+    def describe(self) -> tuple[dict[str, Any], list[np.ndarray]]: ...
+
+    def restore(self, header: dict[str, Any], arrays: Sequence[np.ndarray]) -> None: ...
+
+
 class Contents(NamedTuple):
     """What a built agent saves, besides its variables and optimizers.
 
@@ -47,6 +55,7 @@ class Contents(NamedTuple):
     readings: Readings
     replay: ReplayBuffer | None
     past: PastSelves
+    rehearsal: HasArrays
     of_training: Sequence[Stateful]
     of_weights: Sequence[Stateful]
 

@@ -143,8 +143,8 @@ class Simulator:
                 mask = self._rows("the action mask", self.env.action_mask(self._nested(state)))  # type: ignore[attr-defined]
         if np.prod(mask.shape[1:]) != interface.actions.mask_width:
             raise ValueError(
-                f"Expected the action mask to have the shape {(self.size, interface.actions.mask_width)}: a flag for each "
-                f"choice of {interface.actions.space}. Received: {tuple(mask.shape)}."
+                f"Expected the action mask to have the shape {(self.size, interface.actions.mask_width)}: a flag for "
+                f"each choice of {interface.actions.space}. Received: {tuple(mask.shape)}."
             )
         return Frame(leaves, ops.reshape(ops.cast(mask, "bool"), (self.size, -1)))
 
