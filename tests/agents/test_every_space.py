@@ -9,7 +9,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import kerasrl
-from tests.toys import AGENTS, CONTINUOUS, DISCRETE, ON_POLICY, Random, assert_same_weights, fit, small
+from tests.toys import AGENTS, CONTINUOUS, ON_POLICY, Random, assert_same_weights, fit, small
 
 NESTED = spaces.Dict(
     camera=spaces.Box(0, 255, (8, 8, 3), np.uint8),
@@ -95,7 +95,7 @@ def test_from_fit_to_export(cls, observation_space, action_space, tmp_path):
         ([kerasrl.DQN], spaces.MultiBinary(20), "1,048,576. Use PPO or A2C"),
         *((CONTINUOUS, space, "Use DQN or PPO") for space in CHOICES),
         (CONTINUOUS, UNBOUNDED, r"dimensions \[0, 1\].*use PPO or A2C"),
-        (DISCRETE + CONTINUOUS, spaces.Tuple(CHOICES), "PPO and A2C both handle"),
+        ([kerasrl.DQN, *CONTINUOUS], spaces.Tuple([CHOICES[0], BOXES[0]]), "Use PPO"),
     ],
 )
 def test_other_action_spaces_name_an_agent_that_fits(classes, action_space, message):
