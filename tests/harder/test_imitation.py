@@ -105,10 +105,10 @@ def test_stock_callbacks(tmp_path):
 
 def test_masks_count():
     agent = student(kerasrl.PPO, Masked())
-    steps = {"observation": np.zeros((3, 3)), "action": [0, 1, 2], "action_mask": np.eye(3)}
+    steps = {"observation": np.zeros((3, 3)), "action": [-1, 0, 1], "action_mask": np.eye(3)}
     assert agent.imitate(steps, 1, verbose=0).history["loss"] == [0]
     with pytest.raises(ValueError, match="Row 1 of the demonstrations has an action that its mask forbids"):
-        agent.imitate(steps | {"action": [0, 0, 2]})
+        agent.imitate(steps | {"action": [-1, -1, 1]})
 
 
 def test_a_minari_dataset_builds_the_agent(tmp_path, monkeypatch):

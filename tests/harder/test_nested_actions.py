@@ -93,7 +93,7 @@ def test_a_vector_environment_gets_a_batch_for_each_part():
 
 @pytest.mark.parametrize("cls", [kerasrl.PPO, kerasrl.DQN, kerasrl.SAC])
 def test_own_loops_and_demonstrations(cls):
-    space, observation = space_for(cls), np.zeros(3, "f")
+    space, observation = space_for(cls), np.ones(3, "f")
     agent = small(cls, observation_space=VECTOR, action_space=space)
     for _ in range(32):
         agent.observe(observation, agent.act(observation, deterministic=False), 0.0, observation, True)

@@ -68,9 +68,9 @@ def test_batches_hold_what_acting_saw(own_loop):
         fit(agent, Counter(12), 32)
     recalled, now, later = (np.concatenate(part) for part in zip(*seen))
     np.testing.assert_array_equal(recalled, now)
-    np.testing.assert_array_equal(
-        later[:, 1], np.minimum(now[:, 1] + 2, np.where(own_loop | (now[:, 0] < 2), 12, later[:, 1]))
-    )
+    # A window is cut short at an episode's end, and at the newest step, which ends a cycle of 16.
+    is_cut = (later[:, 1] == 12) | ((12 * later[:, 0] + later[:, 1]) % 16 == 0)
+    assert ((later[:, 1] - now[:, 1] == 2) | (is_cut & (later[:, 1] - now[:, 1] == 1))).all()
     for features in (*now, *later):
         np.testing.assert_allclose(features[2:], states[features[0], features[1]][0], atol=1e-5)
 
