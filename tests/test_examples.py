@@ -26,6 +26,7 @@ RUNS = {
     "curiosity_ppo": ("", r"PPO opens the lock in (\d+)%.*\nCuriousPPO opens the lock in (\d+)%", None),
     "custom_a2c": ("--steps 40000", r"A2C scores (\d+)\. Random actions score (\d+)\.", None),
     "football_impala": (f"{FOOTBALL} 256 --episodes 1", r"After 256 frames.* of 1 ", "runs/football/*/agent.keras"),
+    "pricing_ppo": ("--steps 40000", r"closes (-?\d+\.\d)% of the gap", None),
     "spread_ppo": ("--steps 4800", r"Each player scores -\d+", "spread.png"),
     "trading_compiled": ("--steps 30000", r"DQN ([+-]\d+\.\d)%, buy-and-hold ([+-]\d+\.\d)%", None),
     "trading_dqn": ("--steps 20000", r"DQN ([+-]\d+\.\d)%, buy-and-hold ([+-]\d+\.\d)%", None),
@@ -40,6 +41,7 @@ SCORES = {
     "constrained_ppo": lambda plain_cost, score, cost: cost <= 3 < plain_cost and score >= 9,
     "curiosity_ppo": lambda plain, curious: plain <= 10 and curious >= 90,
     "custom_a2c": lambda score, random: score >= 5 * random,
+    "pricing_ppo": lambda gap_closed: gap_closed >= 70,
     "trading_compiled": lambda learned, held: learned >= 2 * held > 0,
     "trading_dqn": lambda learned, held: learned >= 2 * held > 0,
 }

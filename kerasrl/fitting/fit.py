@@ -31,6 +31,7 @@ from kerasrl.fitting.progress import check_verbose
 from kerasrl.fitting.scorers import open_scorer
 from kerasrl.fitting.unrolls import UnrollLoop
 from kerasrl.learning.replays import ReplayMemory
+from kerasrl.memory.hindsight import HindsightReplayBuffer
 from kerasrl.saving.checkpoint import RunFiles
 
 
@@ -95,8 +96,8 @@ def fit(model: keras.Model, trainee: Trainee, request: Request) -> keras.callbac
         members, loop = _open_loop(trainee, request, stack)
         stack.callback(loop.close)
         for parts in members.values() if request.env is not None else ():
-            if isinstance(parts.memory, ReplayMemory):
-                stack.enter_context(parts.memory.replay.training_on(request.env))
+            if isinstance(parts.memory, ReplayMemory) and isinstance(parts.memory.replay, HindsightReplayBuffer):
+                stack.enter_context(parts.memory.replay.judge.training_on(request.env))
         validation = _open_validation(trainee.cast, request, stack)
         budget = request.budget(loop.size)
         callbacks = stack.enter_context(backup.prepared(trainee.checkpoints, as_list(request.callbacks)))

@@ -16,6 +16,7 @@ from kerasrl.learning.memory import Memory, OwnStep, PlayerSteps, as_segment
 from kerasrl.learning.recall import Recall
 from kerasrl.learning.scaling import Scaling
 from kerasrl.learning.updates import BatchAt, Report, Updates
+from kerasrl.memory.hindsight import HindsightReplayBuffer, with_achieved_goals
 from kerasrl.memory.prioritized import PrioritizedReplayBuffer
 from kerasrl.memory.replay import Horizon, ReplayBuffer
 from kerasrl.memory.segment import Segment, Spec, Transitions
@@ -175,8 +176,9 @@ class ReplayMemory(Memory):
         self._see(rows.frame)
 
     def _see(self, frame: Frame) -> None:
-        if self._scaling.coder.moments:
-            self._scaling.see_observations(self.replay.as_sampled(frame))
+        if self._scaling.coder.moments and isinstance(self.replay, HindsightReplayBuffer):
+            frame = with_achieved_goals(frame, self._spec.interface)
+        self._scaling.see_observations(frame)
 
     def _store(self, rows: Transitions, states: np.ndarray | None, settings: ReplaySettings, consecutive: bool) -> None:
         self._clock.steps += len(rows)

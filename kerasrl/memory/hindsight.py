@@ -45,8 +45,7 @@ class HindsightReplayBuffer(ReplayBuffer):
     ) -> None:
         super().__init__(capacity, persist=persist)
         self.goals, self.strategy = goals, strategy
-        self._rules: GoalRules | None = None
-        self._has_users_env = self._is_checked = False
+        self.judge = Judge()
 
     def __setattr__(self, name: str, value: object) -> None:
         checks = {"goals": _checks.integer(0), "strategy": _checks.one_of("future", "final", "episode")}
@@ -54,25 +53,18 @@ class HindsightReplayBuffer(ReplayBuffer):
 
     def set_env(self, env: object) -> None:
         """Takes the object whose `compute_reward` judges goals. `fit(env)` needs no such call."""
-        self._rules, self._has_users_env, self._is_checked = GoalRules(env), True, False
+        self.judge.keep(env)
 
     def sample(self, batch_size: int) -> Batch:
         """As in `ReplayBuffer`, with new goals in most rows. `get` gives steps as they happened."""
         store, owner = self._filled()
-        if self._rules is None:
-            raise ValueError(
-                "A HindsightReplayBuffer needs the environment's `compute_reward`, which files do not hold. Train "
-                "with `fit(env)`, or call `agent.replay.set_env(env)`."
-            )
-        if not self._is_checked:
-            _compare_with_stored(self._rules, store)
-            self._is_checked = True
+        rules = self.judge.rules_for(store)
         batch = super().sample(batch_size)
         rows = np.flatnonzero(owner.rng.integers(self.goals + 1, size=batch_size))
         if len(rows):
             sources = self._sources(store, batch["index"][rows], owner.rng)
             goals = store.gather(sources, 1.0, 1)["next_observation"][ACHIEVED]
-            _relabel(batch, rows, goals, store, self._rules, owner.horizon())
+            _relabel(batch, rows, goals, store, rules, owner.horizon())
         return batch
 
     def get_config(self) -> dict[str, Any]:
@@ -82,28 +74,51 @@ class HindsightReplayBuffer(ReplayBuffer):
         require_goals(interface.observations.space)
         return super().make_store(interface, extras)
 
-    @contextlib.contextmanager
-    def training_on(self, env: object) -> Iterator[None]:
-        if self._has_users_env:
-            yield
-            return
-        with goal_rules_of(env) as self._rules:
-            self._is_checked = False
-            yield
-
-    def as_sampled(self, frame: Frame) -> Frame:
-        assert self.store is not None
-        observations = self.store.interface.observations
-        observation = observations.nest(frame.leaves)
-        relabelled = observations.flatten({**observation, DESIRED: observation[ACHIEVED]})
-        return concatenate([frame, Frame(tuple(relabelled), frame.mask)])
-
     def _sources(self, store: Store, slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The steps whose outcomes become the goals of these."""
         episodes = store.episodes()
         before, after = episodes.extent(slots)
         earliest = {"future": 0, "final": after, "episode": -before}[self.strategy]
         return episodes.shifted(slots, rng.integers(earliest, after + 1))
+
+
+class Judge:
+    """Holds the rules of the environment that the user named, or else of the latest `fit`'s."""
+
+    def __init__(self) -> None:
+        self._rules: GoalRules | None = None
+        self._is_kept = self._is_checked = False
+
+    def keep(self, env: object) -> None:
+        self._rules, self._is_kept, self._is_checked = GoalRules(env), True, False
+
+    @contextlib.contextmanager
+    def training_on(self, env: object) -> Iterator[None]:
+        """Lasts for a `fit`, with what the user passed as `env`."""
+        if self._is_kept:
+            yield
+            return
+        with goal_rules_of(env) as self._rules:
+            self._is_checked = False
+            yield
+
+    def rules_for(self, store: Store) -> GoalRules:
+        if self._rules is None:
+            raise ValueError(
+                "A HindsightReplayBuffer needs the environment's `compute_reward`, which files do not hold. Train "
+                "with `fit(env)`, or call `agent.replay.set_env(env)`."
+            )
+        if not self._is_checked:
+            _compare_with_stored(self._rules, store)
+            self._is_checked = True
+        return self._rules
+
+
+def with_achieved_goals(frame: Frame, interface: Interface) -> Frame:
+    """The frame, and then the same with each goal replaced: what the normaliser must expect in samples."""
+    observation = interface.observations.nest(frame.leaves)
+    relabelled = interface.observations.flatten({**observation, DESIRED: observation[ACHIEVED]})
+    return concatenate([frame, Frame(tuple(relabelled), frame.mask)])
 
 
 def _relabel(

@@ -1,6 +1,5 @@
 """Uniform replay."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +9,6 @@ from numpy.typing import ArrayLike
 from kerasrl import _checks
 from kerasrl._types import Batch
 from kerasrl.envs.extras import Extras
-from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface
 from kerasrl.memory.store import Store
 
@@ -109,14 +107,6 @@ class ReplayBuffer:
 
     def make_store(self, interface: Interface, extras: Extras) -> Store:
         return Store(self.capacity, interface, extras)
-
-    def training_on(self, env: object) -> contextlib.AbstractContextManager[None]:
-        """Lasts for a `fit`, with what the user passed as `env`."""
-        return contextlib.nullcontext()
-
-    def as_sampled(self, frame: Frame) -> Frame:
-        """The frames that samples of these may hold, for the normaliser."""
-        return frame
 
     def _filled(self) -> tuple[Store, Owner]:
         if not self.store or self.owner is None:
