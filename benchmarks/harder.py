@@ -180,7 +180,7 @@ def lander(seed: int) -> str:
     validation = {"validation_env": "LunarLander-v3", "validation_episodes": 20}
     logs = agent.fit("LunarLander-v3", 300_000, epochs=15, num_envs=16, verbose=0, **validation).history
     tuned = logs["val_episode_return"]
-    return f"the policy {expert:.0f}, its clone {cloned:.0f}, in fine-tuning at least {min(tuned):.0f}, last {tuned[-1]:.0f}"
+    return f"the policy {expert:.0f}, its clone {cloned:.0f}, then at least {min(tuned):.0f}, and last {tuned[-1]:.0f}"
 
 
 def main() -> None:

@@ -120,7 +120,7 @@ def test_info_comes_from_extras():
         def compute_reward(self, achieved_goal, desired_goal, info):
             return super().compute_reward(achieved_goal, desired_goal, info) - info["toll"]
 
-    with pytest.raises(ValueError, match="extras=.'toll'"):
+    with pytest.raises(ValueError, match=r"extras=.'toll'"):
         filled(Tolls).replay.sample(100)
     assert set(filled(Tolls, extras={"toll": spaces.Box(0, 1, ())}).replay.sample(100)["reward"]) == {-1, 0}
 
@@ -135,7 +135,7 @@ def test_what_breaks_the_convention_is_named():
 
     with pytest.raises(ValueError, match='lacks "achieved_goal" and "desired_goal"'):
         filled(Random)
-    with pytest.raises(ValueError, match="compute_reward.*Bare has none"):
+    with pytest.raises(ValueError, match=r"compute_reward.*Bare has none"):
         filled(Bare)
     with pytest.warns(UserWarning, match="no `compute_terminated`"):
         filled(lambda: Endless(crashes=True)).replay.sample(100)
