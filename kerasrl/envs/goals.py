@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -99,11 +100,11 @@ class GoalRules:
 
 
 @contextlib.contextmanager
-def goal_rules_of(env: object) -> Iterator[GoalRules]:
+def goal_rules_of(env: Any) -> Iterator[GoalRules]:
     """From what a user passed as `env`. Unless that is an environment in this process, it makes one more copy."""
     with contextlib.ExitStack() as stack:
         if not is_instance(env):
-            env = maker_of(env)()  # type: ignore[arg-type]
+            env = maker_of(env)()
             stack.callback(close_unclaimed, [env])
         if isinstance(vector := getattr(env, "unwrapped", env), AsyncVectorEnv) and not _find(env, "compute_reward"):
             env = vector.env_fns[0]()

@@ -51,7 +51,7 @@ class NestedActions(Actions):
         self.mask_width = sum(self.sizes)
         self.width = self.mask_width + self._box_width
         # All discrete parts as one.
-        self._choices = DiscreteActions(spaces.MultiDiscrete(self.sizes or [1]))
+        self._choices = DiscreteActions(spaces.MultiDiscrete(list(self.sizes) or [1]))
         self.gumbel_width = self._choices.gumbel_width if self.sizes else 0
         self.noise_width = self.gumbel_width + self._box_width
 

@@ -101,7 +101,7 @@ def _run_epoch(model: keras.Model, parts: Parts, cloner: Cloner, steps: Demonstr
         if hooks is not None:
             hooks.each("on_train_batch_begin", batch, {})
         with parts.learner.compiler.lock:
-            loss, real = cloner.run(steps, rows, learns=hooks is not None), np.count_nonzero(rows >= 0)
+            loss, real = cloner.run(steps, rows, learns=hooks is not None), int((rows >= 0).sum())
         if not math.isfinite(loss):
             raise FloatingPointError("The loss of `imitate` stopped being finite. Lower its `learning_rate`.")
         total, count = total + loss * real, count + real

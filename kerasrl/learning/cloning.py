@@ -95,7 +95,7 @@ class Cloner:
         for index, variable in enumerate(variables):
             if variable.regularizer:
                 # Only where the policy depends on the variable, so that a critic is left alone.
-                penalty = backend.gradients(lambda v=variable: (v.regularizer(v), ()), [variable], everything)[1][0]
+                penalty = _penalty_gradient(variable, everything)
                 grads[index] += ops.where(ops.any(grads[index] != 0), penalty, 0.0)
         backend.apply(self.optimizer, grads, variables)
         return logs
@@ -110,3 +110,7 @@ class Cloner:
             losses.append(self._hooks.loss(policy, data["action"][:, time]))
         loss = weighted_mean(ops.stack(losses, axis=1), data["weight"])
         return loss, {"loss": loss} | ({"state": self._states.pack(state)} if self._states.size else {})
+
+
+def _penalty_gradient(variable: keras.Variable, state: list[keras.Variable]) -> Tensor:
+    return backend.gradients(lambda: (variable.regularizer(variable), ()), [variable], state)[1][0]

@@ -78,7 +78,7 @@ class HindsightReplayBuffer(ReplayBuffer):
         """The steps whose outcomes become the goals of these."""
         episodes = store.episodes()
         before, after = episodes.extent(slots)
-        earliest = {"future": 0, "final": after, "episode": -before}[self.strategy]
+        earliest = {"future": np.zeros_like(after), "final": after, "episode": -before}[self.strategy]
         return episodes.shifted(slots, rng.integers(earliest, after + 1))
 
 
