@@ -1,9 +1,10 @@
 """Checks of users' arguments. Each takes the argument's name and value, and returns the value cleaned."""
 
+import difflib
 import importlib
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -75,6 +76,12 @@ def counts(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, list | tuple):
         raise TypeError(f"Expected `{name}` to be a list such as (64, 64). Received: {value!r}.")
     return tuple(count(name, item) for item in value)
+
+
+def nearest(word: object, known: Iterable[str]) -> str:
+    """A sentence that names what a mistyped word may have meant, or nothing."""
+    found = difflib.get_close_matches(str(word), list(known), n=1)
+    return f" Did you mean `{found[0]}`?" if found else ""
 
 
 def refuse_legacy_keras(name: str, value: Any) -> None:

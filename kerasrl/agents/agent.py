@@ -23,6 +23,7 @@ from kerasrl.acting.streams import Streams
 from kerasrl.agents import assignments, settings
 from kerasrl.agents.assignments import Assignments
 from kerasrl.agents.config import Config
+from kerasrl.agents.presets import Presets, choose, split
 from kerasrl.agents.settings import AgentType, Setting, takes_every_setting
 from kerasrl.backend import private
 from kerasrl.envs import spaces
@@ -76,7 +77,8 @@ class Agent(keras.Model, metaclass=AgentType):
         hidden_units: The widths of the default networks' hidden layers. After an encoder or a CNN there
             are none unless you ask.
         activation: Their activation.
-        normalize_observations: Standardises Box observations, other than images, by running statistics.
+        normalize_observations: Standardises Box observations, other than images, by running statistics. "all"
+            also standardises images that the agent would scale, which suits small codes in a uint8 grid.
         normalize_rewards: Scales rewards so that values are near 1. Logs stay in the environment's units.
         scale_images: Whether networks get pixels in [0, 1]. "auto" scales them unless your network does.
         extras: Entries of each step's `info` to store, and their spaces. They reach `train_step` in `data`.
@@ -87,6 +89,7 @@ class Agent(keras.Model, metaclass=AgentType):
     """
 
     default_hidden_units: tuple[int, ...] = (64, 64)
+    presets = Presets()
     # What the two families set.
     _DEFAULT_NUM_ENVS = 1
     _ON_POLICY = False
@@ -101,7 +104,7 @@ class Agent(keras.Model, metaclass=AgentType):
     rollout_steps = Setting(_checks.count)
     hidden_units = Setting(_checks.optional(_checks.counts), fixed=True)
     activation = Setting(settings.activation, fixed=True)
-    normalize_observations = Setting(_checks.flag, fixed=True)
+    normalize_observations = Setting(_checks.one_of(False, True, "all"), fixed=True)
     normalize_rewards = Setting(_checks.flag, fixed=True)
     scale_images = Setting(_checks.one_of("auto", False, True), fixed=True)
     extras = Setting(_checks.optional(check_extras), fixed=True)
@@ -118,7 +121,7 @@ class Agent(keras.Model, metaclass=AgentType):
         encoder: keras.Model | None = None,
         hidden_units: Sequence[int] | None = None,
         activation: object = "relu",
-        normalize_observations: bool = False,
+        normalize_observations: bool | str = False,
         normalize_rewards: bool = False,
         scale_images: bool | str = "auto",
         extras: Mapping[str, gymnasium.Space] | None = None,
@@ -139,6 +142,24 @@ class Agent(keras.Model, metaclass=AgentType):
         self.scale_images, self.extras, self.use_action_mask = scale_images, extras, use_action_mask
         self.seed_generator = keras.random.SeedGenerator(self._clock.keras_seed)
         self.accept_network("encoder", encoder)
+
+    @classmethod
+    def from_preset(cls, name: str, /, **overrides: object) -> Self:
+        """A compiled agent with tuned settings. `presets` is a dict of them all, by name.
+
+        Args:
+            name: "fast" gets the best score for each minute, where steps are cheap. "frugal" gets the best for each
+                step, where they are costly. An environment's id has settings for that environment.
+            **overrides: Arguments of the constructor, the optimizers of `compile`, or `learning_rate`.
+        """
+        preset = choose(cls.presets, name, cls.__name__)
+        if any(isinstance(value, keras.Model) for key, value in overrides.items() if key != "encoder"):
+            # The preset's widths are for default networks.
+            preset.pop("hidden_units", None)
+        arguments, optimizers = split(preset | overrides)
+        agent = cls(**arguments)
+        agent.compile(**optimizers)
+        return agent
 
     @property
     def seed(self) -> int:

@@ -182,7 +182,7 @@ class OffPolicyAgent(Agent):
     def _build_recurrence(self) -> None:
         if self.recurrent_units:
             self._check_recurrence()
-            self.recurrent_network = RecurrentEncoder(self._factory, self.recurrent_units)
+            self.recurrent_network = RecurrentEncoder(self._factory, self.recurrent_units, self.sequence_length)
             self._factory.feature_width = self.recurrent_network.width
             shape = SequenceShape(self._sequence_length(), _BURN_IN if self.burn_in is None else self.burn_in)
             self._recall = Recall(self.recurrent_network, self.add_target(self.recurrent_network), shape)

@@ -92,7 +92,8 @@ class OnPolicyAgent(Agent):
 
     def build_networks(self) -> None:
         actions = self.action_layout
-        self.actor, self.critic, self.network = self._actor_critic.build(self._factory, actions, self.recurrent_units)
+        models = self._actor_critic.build(self._factory, actions, self.recurrent_units, self.sequence_length)
+        self.actor, self.critic, self.network = models
         if not actions.discrete:
             initial = keras.initializers.Constant(-0.5)
             shape = (actions.width - actions.mask_width,)

@@ -106,14 +106,20 @@ def takes_every_setting(constructor: Constructor) -> Constructor:
     return constructor
 
 
+def argument_names(cls: type) -> list[str]:
+    bases = [base for base in cls.__mro__ if isinstance(base, AgentType) and "__init__" in vars(base)]
+    parameters = [p for base in bases for p in inspect.signature(vars(base)["__init__"]).parameters.values()]
+    return sorted({parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY})
+
+
 def refuse_unknown(cls: type, unknown: Mapping[str, object]) -> None:
     """Refuses the arguments that none of an agent's constructors took."""
     if not unknown:
         return
-    bases = [base for base in cls.__mro__ if isinstance(base, AgentType) and "__init__" in vars(base)]
-    parameters = [p for base in bases for p in inspect.signature(vars(base)["__init__"]).parameters.values()]
-    names = sorted({parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY})
-    hint = " Give it to the optimizer in `compile`." if {"learning_rate", "lr"} & unknown.keys() else ""
+    names = argument_names(cls)
+    hint = _checks.nearest(next(iter(unknown)), names)
+    if {"learning_rate", "lr"} & unknown.keys():
+        hint = " Give it to the optimizer in `compile`."
     raise TypeError(
         f"{cls.__name__} has no argument {', '.join(unknown)}.{hint} Its arguments are: {', '.join(names)}."
     )

@@ -56,7 +56,9 @@ class ActorCritic:
         self._policy_source: tuple[str, keras.Model, int] | None = None
         self._value_first = self._critic_trains = False
 
-    def build(self, factory: NetworkFactory, actions: Actions, recurrent_units: int | None) -> Models:
+    def build(
+        self, factory: NetworkFactory, actions: Actions, recurrent_units: int | None, sequence_length: int | None
+    ) -> Models:
         """Checks the networks that the agent was given, and returns them with those that were missing."""
         self._actions = actions
         width = len(actions.sizes) if actions.binary else actions.width
@@ -68,7 +70,7 @@ class ActorCritic:
             warn_unless_free("critic", self._given.output_range("critic", critic, 0), "a value")
 
         if recurrent_units:
-            network = RecurrentNetwork(factory, recurrent_units, width)
+            network = RecurrentNetwork(factory, recurrent_units, width, sequence_length)
         elif network is None:
             actor, critic, network = _with_defaults(actor, critic, factory, width)
         if network is None and actor is not None and critic is not None:

@@ -14,6 +14,8 @@ from kerasrl.envs.observations import Leaf, Observations
 Coding = Literal["coded", "integer", "unscaled"]
 
 _CLIP = 10.0
+# Of a large batch of images, only about so many pixels are measured.
+_MEASURED_PIXELS = 2**20
 
 
 class Moments(keras.Layer):
@@ -44,27 +46,32 @@ class Moments(keras.Layer):
 class ObservationCoder(keras.Layer):
     """Normalises Box leaves, scales images and one-hot codes categories, under any leading axes."""
 
-    def __init__(self, observations: Observations, codings: Sequence[Coding], normalize: bool) -> None:
+    def __init__(self, observations: Observations, codings: Sequence[Coding], normalize: bool | str) -> None:
         super().__init__(name="observation_coder", dtype="float32")
         self.observations, self.codings = observations, tuple(codings)
         self.normalized_leaves = tuple(
             index
             for index, (leaf, coding) in enumerate(zip(observations.leaves, codings))
-            if normalize and leaf.is_box and not leaf.is_image and coding != "integer"
+            if _is_normalized(leaf, coding, normalize)
         )
-        self.moments = [Moments(observations.leaves[i].shape, f"moments_{i}") for i in self.normalized_leaves]
+        # All pixels of an image share one mean and deviation, so that a convolution sees the same thing anywhere.
+        shapes = [() if leaf.is_image else leaf.shape for leaf in observations.leaves]
+        self.moments = [Moments(shapes[i], f"moments_{i}") for i in self.normalized_leaves]
         self.built = True
 
     def encode(self, values: Sequence[Tensor]) -> Nest:
         """The networks' input, nested like the space, from raw leaves."""
         coded = [_code(*row) for row in zip(values, self.observations.leaves, self.codings)]
         for index, moments in zip(self.normalized_leaves, self.moments):
-            coded[index] = moments.standardize(coded[index])
+            coded[index] = moments.standardize(ops.cast(values[index], "float32"))
         return self.observations.nest(coded)
 
     def update(self, leaves: Sequence[np.ndarray]) -> None:
         for index, moments in zip(self.normalized_leaves, self.moments):
-            moments.update(leaves[index])
+            batch = leaves[index]
+            if self.observations.leaves[index].is_image:
+                batch = batch[:: 1 + batch.size // _MEASURED_PIXELS].ravel()
+            moments.update(batch)
 
 
 class RewardScaler(keras.Layer):
@@ -106,6 +113,12 @@ def one_hot(index: Tensor, leaf: Leaf) -> Tensor:
 
 def pixel_scale(leaf: Leaf) -> float:
     return 1 / max(float(leaf.space.high.max()), 1.0)
+
+
+def _is_normalized(leaf: Leaf, coding: Coding, normalize: bool | str) -> bool:
+    if leaf.is_image:
+        return normalize == "all" and coding == "coded"
+    return bool(normalize) and leaf.is_box and coding != "integer"
 
 
 def _code(value: Tensor, leaf: Leaf, coding: Coding) -> Tensor:

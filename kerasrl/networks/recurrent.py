@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 from keras import layers, ops
 
 from kerasrl._types import Nest, Tensor
 from kerasrl.networks.defaults import NetworkFactory, functional
+
+# A GRU whose gates start at 0 learns to remember about this far.
+_SHORT_MEMORY = 16
 
 
 class GRUCells(keras.Layer):
@@ -37,6 +41,21 @@ class GRUCells(keras.Layer):
         return state, [state]
 
 
+def _projection(factory: NetworkFactory, x: Tensor, units: int, sequence_length: int | None) -> Tensor:
+    """A GRU's three input projections.
+
+    For long sequences, the units start with memories from one step to a whole sequence (Tallec and Ollivier, 2018,
+    arXiv:1804.11188). Otherwise each step halves the state, and no gradient lasts 40 steps.
+    """
+    head = factory.head(3 * units)
+    projected = head(x)
+    if sequence_length is not None and sequence_length > _SHORT_MEMORY:
+        bias = np.zeros((3, units), np.float32)
+        bias[1] = np.log(np.linspace(1, sequence_length - 1, units))
+        head.bias.assign(bias.ravel())
+    return projected
+
+
 class RecurrentNetwork(keras.Model):
     """An on-policy agent's hidden layers, GRUs and heads. Returns the policy's output, the value and the next state.
 
@@ -46,12 +65,12 @@ class RecurrentNetwork(keras.Model):
     two results. Without it, this is one step.
     """
 
-    def __init__(self, factory: NetworkFactory, units: int, policy_width: int) -> None:
+    def __init__(self, factory: NetworkFactory, units: int, policy_width: int, sequence_length: int | None) -> None:
         super().__init__(name="network", dtype="float32", autocast=False)
         self.units = units
         observation = factory.observation()
         features = factory.features(observation)
-        projections = [factory.head(3 * units)(factory.hidden(features)) for _ in range(2)]
+        projections = [_projection(factory, factory.hidden(features), units, sequence_length) for _ in range(2)]
         self.trunk = functional(observation, ops.concatenate(projections, axis=1), name="trunk")
         self.gru = layers.RNN(GRUCells(units, ("actor", "critic"), factory), return_sequences=True, dtype="float32")
         self.policy_head, self.value_head = factory.head(policy_width, gain=0.01), factory.head(1)
@@ -79,12 +98,12 @@ class RecurrentEncoder(keras.Model):
     It maps `[observation, state]`, where the observation is `[batch, time]` within one episode, to all such vectors.
     """
 
-    def __init__(self, factory: NetworkFactory, units: int) -> None:
+    def __init__(self, factory: NetworkFactory, units: int, sequence_length: int | None) -> None:
         super().__init__(name="recurrent_network", dtype="float32", autocast=False)
         self.units = units
         observation = factory.observation()
         features = ops.cast(factory.features(observation), "float32")
-        projection = factory.head(3 * units)(factory.dense(features, units))
+        projection = _projection(factory, factory.dense(features, units), units, sequence_length)
         self.width = features.shape[-1] + units
         self.trunk = functional(observation, [features, projection], name="trunk")
         self.gru = layers.RNN(GRUCells(units, ("memory",), factory), return_sequences=True, dtype="float32")
