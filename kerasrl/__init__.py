@@ -23,6 +23,8 @@ from kerasrl.memory.prioritized import PrioritizedReplayBuffer
 from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.saving.checkpoint import load_agent
 
+__version__ = "0.2.0"
+
 # Registered here, because `memory` does not import Keras.
 for _class in (ReplayBuffer, PrioritizedReplayBuffer, HindsightReplayBuffer):
     _keras.saving.register_keras_serializable("kerasrl")(_class)

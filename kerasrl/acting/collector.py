@@ -1,5 +1,6 @@
 """Drives a pool with a policy, and keeps count of each environment's episode."""
 
+import copy
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -10,7 +11,8 @@ import numpy as np
 from kerasrl.acting.explorer import Explorer
 from kerasrl.acting.policy import Mode, Policy
 from kerasrl.envs.frame import Frame
-from kerasrl.envs.observations import BadValue
+from kerasrl.envs.infos import InfoKeys, Tally, of_every_step
+from kerasrl.envs.observations import BadValue, Observations
 from kerasrl.envs.pool import ALL, Pool, Step
 from kerasrl.memory.segment import Final, Segment, new_streams
 
@@ -23,7 +25,7 @@ class Episode:
     """In a game, the mean over the players that learn.
 
     Attributes:
-        figures: A game's further logs, each as a sum and what to divide it by.
+        figures: Those of `info_keys`, and a game's further logs, each as a sum and what to divide it by.
         players: The return of each of a game's players.
     """
 
@@ -54,15 +56,23 @@ class Collector:
     def __init__(self, policy: Policy, pool: Pool, rng: np.random.Generator, use_masks: bool) -> None:
         self.spec, self.pool, self._policy, self._rng = policy.spec, pool, policy, rng
         pool.use_masks = use_masks
-        self.step_hooks: list[Hook] = []
-        self.episode_hooks: list[Hook] = []
         self.finished: list[Episode] = []
         self.steps, self.episodes, self.env_seconds = 0, 0, 0.0
+        self.listen([], [], {})
+
+    def listen(self, step_hooks: list[Hook], episode_hooks: list[Hook], info_keys: InfoKeys) -> None:
+        """Says who hears of steps and episodes, and what is read from infos. Call it before the first step."""
+        self.step_hooks, self.episode_hooks, self._info_keys = step_hooks, episode_hooks, info_keys
+        self._tallies = [Tally(info_keys) for _ in range(self.pool.num_envs)]
+        self._reads_steps = bool(of_every_step(info_keys))
+        self.pool.info_keys = None if step_hooks or episode_hooks else list(info_keys)
+        self.pool.step_keys = [*self.spec.extras.leaves, *of_every_step(info_keys)]
 
     def start(self, seed: int, later_seeds: Iterable[int] | None = None) -> None:
         """Starts a new episode in every environment."""
         count = self.pool.num_envs
         self.returns, self.lengths, self.streams = np.zeros(count), np.zeros(count, int), new_streams(count)
+        self._tallies = [Tally(self._info_keys) for _ in range(count)]
         self.explorer = Explorer(self._policy, count, self._rng)
         with self.blame("from `reset`"):
             self.frame = self.pool.reset(seed, later_seeds)
@@ -123,7 +133,7 @@ class Collector:
             end = ends.get(row)
             logs = {
                 "environment": int(indices[row]),
-                "observation": observations.nest(acted_on.at(row).leaves),
+                **frame_logs(observations, acted_on.at(row), end.frame.at(0) if end else step.frame.at(row)),
                 "action": env_action[row],
                 "reward": float(step.reward[row]),
                 "terminated": bool(end and end.terminated),
@@ -143,6 +153,12 @@ class Collector:
             restarted = self._indices(step)[~valid]
             self.returns[restarted] = self.lengths[restarted] = 0
             self.explorer.start_episode(restarted)
+            for index in restarted.tolist():
+                self._tallies[index] = Tally(self._info_keys)
+        if self._reads_steps:
+            finals, indices = {end.row: end.info for end in step.ends}, self._indices(step)
+            for row in _valid_rows(step):
+                self._tallies[indices[row]].add(finals[row] if row in finals else step.info(row))
         for end in step.ends:
             index = int(ids[end.row]) if isinstance(ids, np.ndarray) else end.row
             if self.explorer.state is not None:
@@ -165,6 +181,9 @@ class Collector:
 
     def finish(self, index: int, info: Mapping[str, object]) -> None:
         episode = Episode(float(self.returns[index]), int(self.lengths[index]), index, info)
+        if self._info_keys:
+            episode.figures = {key: (value, 1) for key, value in self._tallies[index].figures(info).items()}
+            self._tallies[index] = Tally(self._info_keys)
         self.returns[index] = self.lengths[index] = 0
         self.finished.append(episode)
         self.episodes += 1
@@ -184,6 +203,17 @@ class Collector:
 
     def _indices(self, step: Step) -> np.ndarray:
         return np.arange(self.pool.num_envs)[step.ids]
+
+
+def frame_logs(observations: Observations, acted_on: Frame, following: Frame) -> dict[str, object]:
+    """What a step hook gets of a step's two frames. They are copies, which it may keep."""
+    logs: dict[str, object] = {}
+    for prefix, frame in (("", acted_on), ("next_", following)):
+        frame = frame.map(copy.copy)
+        logs[f"{prefix}observation"] = observations.nest(frame.leaves)
+        if frame.masked:
+            logs[f"{prefix}action_mask"] = frame.mask
+    return logs
 
 
 @contextmanager

@@ -2,19 +2,20 @@
 
 import numbers
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat, TypeGuard
 
 import numpy as np
 
-from kerasrl.acting.collector import Episode, Hook, blaming
+from kerasrl.acting.collector import Episode, Hook, blaming, frame_logs
 from kerasrl.acting.sides import Side
 from kerasrl.envs.environment import Info
 from kerasrl.envs.games.game import Turn
 from kerasrl.envs.games.pool import Games, Move, Reset
 from kerasrl.envs.games.versus import outcome
+from kerasrl.envs.infos import InfoKeys, Tally
 from kerasrl.envs.observations import BadValue
 
 # The side of each player.
@@ -28,6 +29,7 @@ class _Player:
     side: Side
     seat: int
     turn: Turn
+    tally: Tally
     action: object = None
     total: float = 0.0
     length: int = 0
@@ -48,23 +50,23 @@ class GameCollector:
 
     Args:
         lineups: Episodes take them in turn. With two, the games are duels, and their outcomes are logged.
-        info_keys: Entries of final infos to log for each side that has a name.
+        info_keys: What to log from infos, also for each side that has a name.
 
     Attributes:
         steps, episodes, finished, env_seconds: As in `Collector`.
         longest: The most steps that a player has made in an episode that has ended.
     """
 
-    def __init__(self, games: Games, lineups: Sequence[Lineup], info_keys: Sequence[str]) -> None:
+    def __init__(self, games: Games, lineups: Sequence[Lineup], info_keys: InfoKeys) -> None:
         self.games, self._lineups, self._info_keys = games, lineups, info_keys
         self.step_hooks: list[Hook] = []
         self.episode_hooks: list[Hook] = []
         self.finished: list[Episode] = []
         self.steps, self.episodes, self.longest, self.env_seconds = 0, 0, 0, 0.0
 
-    def start(self, seed: int, later_seeds: Iterable[int] = ()) -> None:
-        """Starts a new episode in every game. Later ones take `later_seeds`, while they last."""
-        self._later_seeds: Iterator[int] = iter(later_seeds)
+    def start(self, seed: int, seeds_all: bool = False) -> None:
+        """Starts a new episode in every game. With `seeds_all`, the later ones go on counting from `seed`."""
+        self._first_seed = seed if seeds_all else None
         self._tables = [_Table() for _ in range(self.games.count)]
         for side in set(self._lineups[0]):
             side.restart()
@@ -82,11 +84,16 @@ class GameCollector:
             chosen = side.choose([player.turn for _, player in due], np.array([player.seat for _, player in due]))
             for (index, player), action in zip(due, chosen.tolist() if chosen.ndim == 1 else chosen):
                 player.action = actions[index][player.turn.player] = action
-        self._play([move or Reset(next(self._later_seeds, None)) for move in actions])
+        self._play([move or Reset(self._next_seed(index)) for index, move in enumerate(actions)])
 
     def blame(self) -> AbstractContextManager[None]:
         """Says which game gave a bad value, and when."""
         return blaming(lambda row: f"at step {self.steps + 1:,}")
+
+    def _next_seed(self, index: int) -> int | None:
+        if self._first_seed is None:
+            return None
+        return self._first_seed + index + self._tables[index].episodes * self.games.count
 
     def _play(self, moves: Sequence[Move]) -> None:
         start = time.perf_counter()
@@ -110,12 +117,13 @@ class GameCollector:
         if (player := table.players.get(turn.player)) is None:
             side = table.lineup[turn.player]
             seat = index * table.lineup.count(side) + table.lineup[: turn.player].count(side)
-            player = table.players[turn.player] = _Player(side, seat, turn)
+            player = table.players[turn.player] = _Player(side, seat, turn, Tally(self._info_keys))
         if player.action is None:
             player.side.start_episode(player.seat)
         else:
             player.side.hear(turn, player.seat)
             player.length += 1
+            player.tally.add(turn.info)
             if player.side.counts:
                 self._report(index, player, turn)
         player.turn, player.action = turn, None
@@ -130,7 +138,7 @@ class GameCollector:
         logs = {
             "environment": index,
             "player": roster.names[turn.player],
-            "observation": roster.interfaces[turn.player].observations.nest(player.turn.frame.copy().at(0).leaves),
+            **frame_logs(roster.interfaces[turn.player].observations, player.turn.frame.at(0), turn.frame.at(0)),
             "action": player.action,
             "reward": turn.reward,
             "terminated": turn.terminated,
@@ -155,7 +163,7 @@ class GameCollector:
                 "episode_length": (own.length, 1),
             }
             figures |= {"reward_per_step": (own.total, own.length)} if own.length else {}
-            figures |= {key: (float(value), 1) for key in self._info_keys if _is_number(value := own.info.get(key))}
+            figures |= own.figures
             episode.figures |= {f"{side.name}_{key}": figure for key, figure in figures.items()}
         self.finished.append(episode)
         self.episodes += 1
@@ -167,7 +175,9 @@ class GameCollector:
         """The mean of these players' episodes."""
         count = max(len(players), 1)
         total, length = sum(player.total for player in players), sum(player.length for player in players)
-        return Episode(total / count, length / count, index, _mean_info([player.turn.info for player in players]))
+        info = _mean_info([player.turn.info for player in players])
+        reported = _mean_info([player.tally.figures(player.turn.info) for player in players])
+        return Episode(total / count, length / count, index, info, {key: (mean, 1) for key, mean in reported.items()})
 
 
 def _mean_info(infos: Sequence[Info]) -> Info:

@@ -71,6 +71,14 @@ class Queries:
         self, observations: Nest, mask: Tensor | None, state: Tensor | None, noise: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """Actions and the next state, as `predict` gives them but on tensors. With noise, it explores."""
+        choice = self._policy.step(*self._tensors(observations, mask, state), noise)
+        return self._interface.actions.decode(choice.action, ops), choice.state
+
+    def answer(self, query: Query, observations: Nest, mask: Tensor | None, state: Tensor | None) -> Tensor:
+        """`ask` on a batch of tensors."""
+        return query(*self._tensors(observations, mask, state))
+
+    def _tensors(self, observations: Nest, mask: Tensor | None, state: Tensor | None) -> tuple[Frame, Tensor | None]:
         interface = self._interface
         values = interface.observations.flatten(observations)
         leaves = tuple(ops.cast(value, leaf.dtype.name) for leaf, value in zip(interface.leaves, values))
@@ -78,8 +86,7 @@ class Queries:
             mask = ops.reshape(ops.cast(mask, "bool"), (-1, interface.actions.mask_width))
         if state is None and self._policy.spec.state_size:
             state = self._policy.initial_state(ops.shape(leaves[0])[0])
-        choice = self._policy.step(Frame(leaves, mask), state, noise)
-        return interface.actions.decode(choice.action, ops), choice.state
+        return Frame(leaves, mask), state
 
     def _episode(self) -> Explorer:
         if self._player not in (None, threading.current_thread()) and self._player.is_alive():

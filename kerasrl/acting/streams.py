@@ -1,7 +1,7 @@
 """Experience that the user brings: single steps from a loop of their own, and logged data."""
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -22,6 +22,12 @@ _REQUIRED = ("observation", "action", "reward", "next_observation", "terminated"
 _OPTIONAL = ("truncated", "action_mask", "next_action_mask")
 LOGGED_KEYS = (*_REQUIRED, *_OPTIONAL)
 _REMEMBERED_STREAMS = 256
+
+
+class Collected(dict[str, Nest]):
+    """What `collect` returns. `notes` names the columns that are for the user, and not to learn from."""
+
+    notes: Collection[str] = ()
 
 
 class Streams:
@@ -108,6 +114,8 @@ def read_logged(spec: Spec, masking: Masking, data: object) -> list[Transitions]
 def tables(data: object, spec: Spec) -> Iterator[tuple[str, dict[str, Nest]]]:
     """The columns of a dict of arrays, or of each episode of a Minari dataset, with their place for errors."""
     for place, columns in [("", dict(data))] if isinstance(data, Mapping) else _minari_episodes(data, spec):
+        for name in set(data.notes if isinstance(data, Collected) else ()) - spec.extras.leaves.keys():
+            columns.pop(name, None)
         if isinstance(columns.get("extras"), Mapping):
             columns |= columns.pop("extras")
         yield place, columns

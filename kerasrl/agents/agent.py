@@ -27,10 +27,12 @@ from kerasrl.agents.presets import Presets, choose, split
 from kerasrl.agents.settings import AgentType, Setting, takes_every_setting
 from kerasrl.backend import private
 from kerasrl.envs import spaces
+from kerasrl.envs.access import Access
 from kerasrl.envs.actions import Actions
 from kerasrl.envs.extras import CENTRAL, NEXT_CENTRAL, Extras, check_extras
 from kerasrl.envs.interface import Interface
 from kerasrl.fitting import evaluation
+from kerasrl.fitting.collecting import collect
 from kerasrl.fitting.fit import Request, Trainee, fit
 from kerasrl.fitting.imitate import Lesson, imitate
 from kerasrl.fitting.parts import ALONE, Builder, Cast, Member, Parts
@@ -56,9 +58,9 @@ from kerasrl.networks.normalizers import ObservationCoder, RewardScaler
 from kerasrl.networks.outputs import Range
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
-from kerasrl.saving import container, state
+from kerasrl.saving import container, hub, state
 from kerasrl.saving.checkpoint import Checkpoints, SavingHooks, require_writable
-from kerasrl.saving.export import export
+from kerasrl.saving.export import Served, check_outputs, export
 
 
 class Agent(keras.Model, metaclass=AgentType):
@@ -225,7 +227,7 @@ class Agent(keras.Model, metaclass=AgentType):
         validation_env: object = None,
         validation_episodes: int = 10,
         validation_freq: int | Sequence[int] = 1,
-        info_keys: Sequence[str] = (),
+        info_keys: Sequence[str] | Mapping[str, str] = (),
         callbacks: object = None,
         initial_epoch: int = 0,
         verbose: int | str = "auto",
@@ -242,10 +244,12 @@ class Agent(keras.Model, metaclass=AgentType):
             num_envs: Copies to make of an id or a function. By default 1 off-policy and 8 on-policy.
             workers: Processes to spread those copies over. With 0 they run in this one.
             max_episode_steps: Truncates longer episodes, in validation too.
-            validation_env: Like `env`. The policy is scored on it without exploring.
+            validation_env: Like `env`. The policy is scored on it without exploring. A dict of several, by name,
+                logs `val_<name>_<key>`.
             validation_episodes: Episodes in each validation, with the same seeds each time.
             validation_freq: Validates every so many epochs, or after the listed ones.
-            info_keys: Entries of an episode's last `info` to log.
+            info_keys: Entries of an episode's last `info` to log. Or a dict that says of each whether an episode's
+                figure is its "last", "sum", "mean" or "max". "a.b" reads `info["a"]["b"]`.
             callbacks: Keras callbacks. They may also define `on_episode_end` and `on_env_step`.
             initial_epoch: Epochs to skip, which count as spent.
             verbose: 0 is silent, 1 is a bar, and 2 is a line for each epoch. "auto" is 1 in a terminal
@@ -272,7 +276,9 @@ class Agent(keras.Model, metaclass=AgentType):
             verbose=verbose,
         )
         with self._learner.one_fit():
-            return fit(self, Trainee(self._cast(), self._parts, self._checkpoints, self.status_logs), request)
+            return fit(
+                self, Trainee(self._cast(), self._parts, self._checkpoints, self.status_logs, self._access), request
+            )
 
     def imitate(
         self,
@@ -308,33 +314,55 @@ class Agent(keras.Model, metaclass=AgentType):
         episodes: int = 10,
         *,
         deterministic: bool = True,
+        num_envs: int | None = None,
+        workers: int = 0,
         max_episode_steps: int | None = None,
-        info_keys: Sequence[str] = (),
+        info_keys: Sequence[str] | Mapping[str, str] = (),
         return_episodes: bool = False,
         seed: int | None = None,
         callbacks: object = None,
         verbose: int | str = "auto",
     ) -> dict[str, Any]:
-        """Plays whole episodes without learning. Episode `i` has the seed `seed + i`.
+        """Plays whole episodes without learning. The arguments that `fit` has too mean the same here.
+
+        Args:
+            deterministic: False explores as training now would.
+            num_envs: Copies of an id or a function to play side by side. By default 1, or one for each worker.
+            seed: Episode `i` has the seed `seed + i`, unless you bring a vector or a `TensorEnv`. None draws one.
 
         Returns:
             The means `episode_return`, `episode_length`, `reward_per_step` and each of `info_keys`, and
             `episode_return_std`. With `return_episodes`, also the lists `episode_returns` and
             `episode_lengths`.
         """
-        return evaluation.evaluate(
-            self,
-            self._cast(),
-            env,
-            episodes=episodes,
-            deterministic=deterministic,
-            max_episode_steps=max_episode_steps,
-            info_keys=info_keys,
-            return_episodes=return_episodes,
-            seed=seed,
-            callbacks=callbacks,
-            verbose=verbose,
-        )
+        trial = evaluation.Trial(env, episodes, deterministic, seed, max_episode_steps, num_envs, workers)
+        return evaluation.evaluate(self, self._cast(), trial, info_keys, return_episodes, callbacks, verbose)
+
+    def collect(
+        self,
+        env: object,
+        episodes: int,
+        deterministic: bool = True,
+        info_keys: Sequence[str] = (),
+        seed: int | None = None,
+        *,
+        num_envs: int | None = None,
+        workers: int = 0,
+        max_episode_steps: int | None = None,
+    ) -> dict[str, Any]:
+        """Plays as `evaluate` does, and returns every step, in a form that `replay.extend` and `imitate` take.
+
+        Args:
+            info_keys: Entries of each step's `info` to add as columns. A step that lacks one has NaN.
+
+        Returns:
+            Arrays with a row for each step, episode after episode: `observation`, `action`, `reward`,
+            `next_observation`, `terminated`, `truncated`, `episode`, any `action_mask` and `next_action_mask`, and
+            each of `extras` and `info_keys`. Nested spaces give nests of arrays. In a game, each player's steps
+            are an episode.
+        """
+        trial = evaluation.Trial(env, episodes, deterministic, seed, max_episode_steps, num_envs, workers)
+        return collect(self._cast(), trial, info_keys, list(self.extras or ()))
 
     def act(self, observation: Nest, *, deterministic: bool = True, action_mask: object = None) -> Nest:
         """One action for one observation. `deterministic=False` explores as training now would."""
@@ -421,9 +449,7 @@ class Agent(keras.Model, metaclass=AgentType):
 
     def value(self, observation: Nest, *, action_mask: object = None) -> float:
         """The expected discounted return from one observation, in the environment's reward units."""
-        if self._has_central_critic():
-            raise ValueError("With `central_critic`, a value depends on the whole game, and not on one observation.")
-        return float(self._ask(self._built_parts().policy.value, observation, action_mask))
+        return float(self._ask(self._query("value"), observation, action_mask))
 
     def action_values(self, observation: Nest, *, action_mask: object = None) -> np.ndarray:
         """The value of each action, in the environment's reward units. Illegal actions have `-inf`."""
@@ -431,10 +457,7 @@ class Agent(keras.Model, metaclass=AgentType):
 
     def action_probabilities(self, observation: Nest, *, action_mask: object = None) -> np.ndarray:
         """The probability of each discrete action while the agent explores."""
-        policy = self._built_parts().policy
-        if not self.action_layout.sizes:
-            raise ValueError(f"Only discrete actions have probabilities. Received: {self.action_space}. Use `act`.")
-        return self._ask(policy.probabilities, observation, action_mask)
+        return self._ask(self._query("probabilities"), observation, action_mask)
 
     def summary(self, *args: object, **kwargs: object) -> None:
         self._built_parts()
@@ -450,9 +473,17 @@ class Agent(keras.Model, metaclass=AgentType):
             self._learner.targets.set_state({})
 
     def save(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
-        """Writes a `.keras` file with all that training needs. A path with no suffix is exported instead."""
+        """Writes a `.keras` file with all that training needs. A path with no suffix is exported instead.
+
+        Args:
+            filepath: A path or a URL. "hf://user/name" is a repository on the Hugging Face Hub, with a model card.
+        """
         path = self._checkpoints.locate(filepath)
-        if path.endswith(".keras"):
+        if repository := hub.repository_of(path):
+            facts = {"Agent": type(self).__name__, "Steps": f"{self.steps:,}"}
+            facts |= {"Observations": self.observation_space, "Actions": self.action_space}
+            hub.upload(repository, self.save, facts, overwrite)
+        elif path.endswith(".keras"):
             self._write(path, overwrite)
         elif os.path.splitext(path)[1]:
             raise ValueError(
@@ -483,17 +514,22 @@ class Agent(keras.Model, metaclass=AgentType):
             self._checkpoints.check(self, file, training_state)
             self._checkpoints.load(self, file, training_state)
 
-    def export(self, filepath: str | os.PathLike[str], format: str = "tf_saved_model") -> None:
+    def export(
+        self, filepath: str | os.PathLike[str], format: str = "tf_saved_model", *, outputs: Sequence[str] = ("action",)
+    ) -> None:
         """Writes the policy alone: raw observations in, actions for the environment out.
 
         Args:
             filepath: A path or a URL.
             format: "tf_saved_model", "litert" or "onnx". Each needs only its own runtime.
+            outputs: Any of "action", "value" and "probabilities", as `act`, `value` and `action_probabilities` give.
         """
-        parts = self._built_parts()
+        parts, outputs = self._built_parts(), check_outputs(outputs)
+        queries = {name: self._query(name) for name in outputs if name != "action"}
+        served = Served(self._queries.serve, self._queries.answer, "action" in outputs, queries)
         takes_mask = bool(parts.masking.used) and not parts.masking.in_observation
         with self._compiler.lock:
-            export(self, str(filepath), format, parts.policy.spec, takes_mask, self._queries.serve)
+            export(self, str(filepath), format, parts.policy.spec, takes_mask, served)
 
     # What an algorithm overrides.
 
@@ -652,7 +688,7 @@ class Agent(keras.Model, metaclass=AgentType):
         self._compiler = Compiler(functools.partial(all_layers, self))
         self._clock = Clock(seed, functools.partial(settings.schedules, type(self), vars(self)))
         self._assignments = Assignments(vars(self), functools.partial(setattr, self))
-        self._given = GivenNetworks()
+        self._given, self._access = GivenNetworks(), Access()
         hooks = LearnerHooks(
             # Looked up in each trace, since a user may assign another to the instance.
             train_step=lambda data: self.train_step(data),
@@ -833,6 +869,15 @@ class Agent(keras.Model, metaclass=AgentType):
         takes_state = "state" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         return self.state_value(observation, **without_none(action_mask=mask, state=state if takes_state else None))
 
+    def _query(self, name: str) -> Query:
+        """The policy's "value" or its "probabilities", if it has that."""
+        if name == "value" and self._has_central_critic():
+            raise ValueError("With `central_critic`, a value depends on the whole game, and not on one observation.")
+        policy = self._built_parts().policy
+        if name == "probabilities" and not self.action_layout.sizes:
+            raise ValueError(f"Only discrete actions have probabilities. Received: {self.action_space}. Use `act`.")
+        return policy.value if name == "value" else policy.probabilities
+
     def _ask(self, query: Query, observation: Nest, mask: object) -> np.ndarray:
         with self._compiler.lock:
             self._learner.follow_layer_numbers()
@@ -857,6 +902,9 @@ class Agent(keras.Model, metaclass=AgentType):
             found = self._learner.find_optimizer(name)
             if found is not None or name == "optimizer":
                 return found
+        # Not a property, so that a subclass may have an `envs` of its own.
+        if name == "envs" and "_access" in vars(self):
+            return self._access.envs
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
 
     def __setattr__(self, name: str, value: object) -> None:

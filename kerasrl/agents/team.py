@@ -14,6 +14,7 @@ from kerasrl import _checks
 from kerasrl._types import Nest
 from kerasrl.acting.queries import Queries
 from kerasrl.agents.agent import Agent
+from kerasrl.envs.access import Access, Environments
 from kerasrl.envs.games.roster import member_for
 from kerasrl.fitting import evaluation
 from kerasrl.fitting.fit import Request, Trainee, fit
@@ -22,6 +23,7 @@ from kerasrl.learning.clock import Clock
 from kerasrl.learning.optimizer_parts import clone
 from kerasrl.learning.optimizers import as_optimizer
 from kerasrl.learning.team_optimizers import TeamOptimizers
+from kerasrl.saving import hub
 from kerasrl.saving.state import Store
 from kerasrl.saving.team_file import SavedMember, TeamCheckpoints
 
@@ -58,12 +60,18 @@ class Team(keras.Model):
         self._clock = Clock(_checks.integer(0)("seed", seed), dict)
         saved = {key: SavedMember(agent, agent._checkpoints, agent._loading) for key, agent in self._agents.items()}
         self._checkpoints = TeamCheckpoints(saved, self._clock)
+        self._access = Access()
         self._acting = _Acting()
         self.built = True
 
     @property
     def agents(self) -> Mapping[str, Any]:
         return self._members
+
+    @property
+    def envs(self) -> Environments:
+        """The games of the running `fit`."""
+        return self._access.envs
 
     @property
     def steps(self) -> int:
@@ -103,7 +111,7 @@ class Team(keras.Model):
         validation_env: object = None,
         validation_episodes: int = 10,
         validation_freq: int | Sequence[int] = 1,
-        info_keys: Sequence[str] = (),
+        info_keys: Sequence[str] | Mapping[str, str] = (),
         callbacks: object = None,
         initial_epoch: int = 0,
         verbose: int | str = "auto",
@@ -130,7 +138,7 @@ class Team(keras.Model):
         with contextlib.ExitStack() as stack:
             for agent in self._agents.values():
                 stack.enter_context(agent._learner.one_fit())
-            return fit(self, Trainee(self._cast(), None, self._checkpoints, self._status_logs), request)
+            return fit(self, Trainee(self._cast(), None, self._checkpoints, self._status_logs, self._access), request)
 
     def evaluate(
         self,
@@ -138,27 +146,18 @@ class Team(keras.Model):
         episodes: int = 10,
         *,
         deterministic: bool = True,
+        num_envs: int | None = None,
+        workers: int = 0,
         max_episode_steps: int | None = None,
-        info_keys: Sequence[str] = (),
+        info_keys: Sequence[str] | Mapping[str, str] = (),
         return_episodes: bool = False,
         seed: int | None = None,
         callbacks: object = None,
         verbose: int | str = "auto",
     ) -> dict[str, Any]:
         """As `Agent.evaluate`, with each member's figures too."""
-        return evaluation.evaluate(
-            self,
-            self._cast(),
-            env,
-            episodes=episodes,
-            deterministic=deterministic,
-            max_episode_steps=max_episode_steps,
-            info_keys=info_keys,
-            return_episodes=return_episodes,
-            seed=seed,
-            callbacks=callbacks,
-            verbose=verbose,
-        )
+        trial = evaluation.Trial(env, episodes, deterministic, seed, max_episode_steps, num_envs, workers)
+        return evaluation.evaluate(self, self._cast(), trial, info_keys, return_episodes, callbacks, verbose)
 
     def act(
         self,
@@ -180,8 +179,12 @@ class Team(keras.Model):
         self._acting.queries.clear()
 
     def save(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
-        """Writes one `.keras` file with all that the members' training needs."""
-        self._write(filepath, ".keras", overwrite)
+        """Writes one `.keras` file with all that the members' training needs. It takes what `Agent.save` does."""
+        if repository := hub.repository_of(str(filepath)):
+            facts = {"Team": {key: type(member).__name__ for key, member in self._agents.items()}}
+            hub.upload(repository, self.save, {**facts, "Steps": f"{self.steps:,}"}, overwrite)
+        else:
+            self._write(filepath, ".keras", overwrite)
 
     def save_weights(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
         """Writes a `.weights.h5` file, which holds what `save` does but for the configs."""

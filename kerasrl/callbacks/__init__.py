@@ -2,5 +2,6 @@
 
 from kerasrl.callbacks.record_video import RecordVideo
 from kerasrl.callbacks.stop_at import StopAt
+from kerasrl.callbacks.tensorboard import TensorBoard
 
-__all__ = ["RecordVideo", "StopAt"]
+__all__ = ["RecordVideo", "StopAt", "TensorBoard"]

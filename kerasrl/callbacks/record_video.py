@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -37,35 +38,48 @@ class RecordVideo(keras.callbacks.Callback):
 
     def __init__(self, env: Any, folder: str | os.PathLike[str], every: int = 1, max_episode_steps: int = 1000) -> None:
         super().__init__()
-        self._imageio = _checks.require("imageio.v2", "video", "RecordVideo")
-        _checks.require("imageio_ffmpeg", "video", "RecordVideo")
+        _imageio("RecordVideo")
         self.env, self.folder = env, Path(folder)
         self._source = env.game if isinstance(env, Versus) else env
         self.every = _checks.count("every", every)
         self.max_episode_steps = _checks.count("max_episode_steps", max_episode_steps)
 
     def on_train_begin(self, logs: object = None) -> None:
-        env = self._source
-        if not is_instance(env):
-            env = gymnasium.make(env, render_mode="rgb_array") if isinstance(env, str) else env()
-        if (mode := getattr(env, "render_mode", None)) != "rgb_array":
-            raise ValueError(f'Expected an environment with render_mode="rgb_array" to film. Received: {mode!r}.')
-        self._env = env
+        self._env = open_for_filming(self._source)
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def on_epoch_end(self, epoch: int, logs: object = None) -> None:
-        if (epoch + 1) % self.every:
-            return
-        rate = getattr(self._env, "metadata", {}).get("render_fps") or 30
-        path = self.folder / f"epoch-{epoch + 1:04d}.mp4"
-        with self._imageio.get_writer(path, fps=rate, macro_block_size=2) as film, own_global_randomness(0):
-            env: object = (_FilmingGame if is_game(self._env) else _Filming)(self._env, film.append_data)
-            env = Versus(env, self.env.opponent) if isinstance(self.env, Versus) else env
-            self.model.evaluate(env, 1, max_episode_steps=self.max_episode_steps, seed=0, verbose=0)
+        if (epoch + 1) % self.every == 0:
+            opponent = self.env.opponent if isinstance(self.env, Versus) else None
+            film(self.model, self._env, self.folder / f"epoch-{epoch + 1:04d}.mp4", self.max_episode_steps, 0, opponent)
 
     def on_train_end(self, logs: object = None) -> None:
         if self._env is not self._source:
             self._env.close()
+
+
+def open_for_filming(env: Any) -> Any:
+    _imageio("Filming")
+    if not is_instance(env):
+        env = gymnasium.make(env, render_mode="rgb_array") if isinstance(env, str) else env()
+    if (mode := getattr(env, "render_mode", None)) != "rgb_array":
+        raise ValueError(f'Expected an environment with render_mode="rgb_array" to film. Received: {mode!r}.')
+    return env
+
+
+def film(model: keras.Model, env: Any, path: Path, max_steps: int | None, seed: int, opponent: object = None) -> None:
+    """One deterministic episode."""
+    rate = getattr(env, "metadata", {}).get("render_fps") or 30
+    with _imageio("Filming").get_writer(path, fps=rate, macro_block_size=2) as writer, own_global_randomness(seed):
+        filmed: object = (_FilmingGame if is_game(env) else _Filming)(env, writer.append_data)
+        filmed = filmed if opponent is None else Versus(filmed, opponent)
+        model.evaluate(filmed, 1, max_episode_steps=max_steps, seed=seed, verbose=0)
+
+
+def _imageio(purpose: str) -> ModuleType:
+    module = _checks.require("imageio.v2", "video", purpose)
+    _checks.require("imageio_ffmpeg", "video", purpose)
+    return module
 
 
 class _Filming(gymnasium.Wrapper):

@@ -1,9 +1,10 @@
 """A pool whose environments live in actors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from kerasrl.envs.access import Errand
 from kerasrl.envs.crew import Crew
 from kerasrl.envs.frame import Frame, concatenate
 from kerasrl.envs.interface import Interface
@@ -29,7 +30,7 @@ class ActorPool(Pool):
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
         self.crew.drop_requests()
         for index, span in enumerate(self.crew.spans):
-            self.crew.request(index, "reset", seed + int(span[0]), self.use_masks)
+            self.crew.request(index, "reset", seed + int(span[0]), self.use_masks, None, self.seed_stride)
         replies = self._replies()
         self.masked = replies[0].masked
         return self.merge(replies, ALL).frame
@@ -46,6 +47,9 @@ class ActorPool(Pool):
 
     def recv(self) -> Step:
         return self.merge(self._replies(), ALL)
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+        return self.crew.run_errands(errands)
 
     def close(self) -> None:
         self.crew.stop()

@@ -13,6 +13,7 @@ from typing import Any, Self
 import gymnasium
 import numpy as np
 
+from kerasrl.envs.access import Errand
 from kerasrl.envs.games.roster import Roster
 from kerasrl.envs.interface import Interface
 from kerasrl.envs.observations import BadValue
@@ -121,6 +122,24 @@ class Crew:
         if outcome == "failed":
             raise ActorFailed(f"The worker for environments {span[0]} to {span[-1]} failed:\n\n{value}")
         return value
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+        """One for each environment. No request may be open."""
+        shares = [[errands[row] for row in span] for span in self.spans]
+        try:
+            for index, share in enumerate(shares):
+                self.request(index, "run_errands", share)
+            answers = [self.result(index) for index in range(len(shares))]
+        except (ActorFailed, TypeError):
+            self.drop_requests()
+            raise
+        for answer in answers:
+            if isinstance(answer, AttributeError):
+                raise answer
+        if errands[0].verb == "set":
+            for recipe, share in zip(self.recipes, shares):
+                recipe.assigned = {**recipe.assigned, errands[0].name: share}
+        return [result for answer in answers for result in answer]
 
     def drop_requests(self) -> None:
         """Waits for the open ones, and ignores their answers."""

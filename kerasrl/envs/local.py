@@ -1,12 +1,13 @@
 """Single environments, in the old or the new API, stepped one after another in this process."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from kerasrl.envs.access import Errand, run_here
 from kerasrl.envs.environment import Env, Info, attribute, is_instance
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface, as_rewards
@@ -33,10 +34,13 @@ class LocalPool(ObjectPool):
     def check_spaces(self, row: int, in_place: bool = True) -> None:
         self._watches[row].check(*spaces_of(self.envs[row]), row, in_place)
 
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+        return run_here(self.envs, errands)
+
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
         self._take_turn(seed)
         self._later_seeds = None if later_seeds is None else iter(later_seeds)
-        self._lengths = [0] * self.num_envs
+        self._lengths, self._seeds = [0] * self.num_envs, list(range(seed, seed + self.num_envs))
         for row in range(self.num_envs):
             observation, info = self._reset(row, seed + row)
             if row == 0:
@@ -97,7 +101,9 @@ class LocalPool(ObjectPool):
     def _restart(self, row: int) -> bool:
         """Starts the next episode, unless `later_seeds` has run out."""
         seed = None
-        if self._later_seeds is not None and (seed := next(self._later_seeds, None)) is None:
+        if self.seed_stride:
+            seed = self._seeds[row] = self._seeds[row] + self.seed_stride
+        elif self._later_seeds is not None and (seed := next(self._later_seeds, None)) is None:
             return False
         self._lengths[row] = 0
         self._write(row, *self._reset(row, seed))

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from kerasrl.envs.access import Errand
 from kerasrl.envs.claims import Claim, close_unclaimed
 from kerasrl.envs.environment import Env, Info
 from kerasrl.envs.frame import Frame
@@ -58,6 +59,7 @@ class Pool:
         masked: Set by `reset`: whether frames end with a mask.
         info_keys: The entries of final infos that will be read, or None for all of every info.
         step_keys: The entries that will be read from every info.
+        seed_stride: Set before `reset`. Unless it is 0, each episode is seeded so much above its environment's last.
         time_limited: Whether episodes are known to end.
         show_warning: Takes each warning. An actor sends them to the learner.
     """
@@ -67,6 +69,7 @@ class Pool:
     use_masks = True
     masked = False
     time_limited = False
+    seed_stride = 0
     info_keys: Sequence[str] | None = None
     step_keys: Sequence[str] = ()
 
@@ -88,6 +91,12 @@ class Pool:
         return self.step(self._actions)
 
     def step(self, actions: np.ndarray) -> Step:
+        raise NotImplementedError
+
+    def count_objects(self) -> int:
+        return self.num_envs
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
         raise NotImplementedError
 
     def was_disturbed(self) -> bool:

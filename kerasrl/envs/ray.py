@@ -157,7 +157,7 @@ class _ClusterPool(ActorPool):
     def revive(self, max_steps: int | None) -> None:
         """Forgets the last user, and replaces the actors that have died or hang since."""
         everyone = set(range(len(self.crew.actors)))
-        self.info_keys, self.step_keys = None, ()
+        self.info_keys, self.step_keys, self.seed_stride = None, (), 0
         for recipe in self.crew.recipes:
             recipe.max_steps = max_steps
         self.drain(self.crew.busy)

@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 import cloudpickle
 import numpy as np
 
+from kerasrl.envs import infos
+from kerasrl.envs.access import Errand
 from kerasrl.envs.environment import attribute
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.games.game import Turn
@@ -27,13 +29,14 @@ from kerasrl.envs.spaces import Config, to_config
 
 @dataclass
 class Recipe:
-    """What an actor needs to make its environments."""
+    """What an actor needs to make its environments. `assigned` is what `set_attr` has changed, for a replacement."""
 
     make: Callable[[], object]
     count: int
     fallback: Fallback
     max_steps: int | None
     registry: list[bytes] = field(default_factory=pack_registry, repr=False)
+    assigned: Mapping[str, Sequence[Errand]] = field(default_factory=dict)
 
 
 class Opened(NamedTuple):
@@ -74,6 +77,8 @@ def encode(method: str, *arguments: object) -> bytes:
     try:
         return (pickle if method in ("step", "play") else cloudpickle).dumps((method, *arguments))
     except (TypeError, pickle.PicklingError) as error:
+        if method == "run_errands":
+            raise TypeError(f"This value cannot be sent to a worker: {error}.") from error
         raise TypeError(
             f"The `env` function cannot be sent to a worker: {error}. Let it open files and connections "
             "itself, in place of using ones made outside it."
@@ -114,14 +119,16 @@ class Server:
             pool.close()
             raise ValueError("With `workers`, `env` must make one environment, and this makes a vector or a TensorEnv.")
         self._pool, pool.show_warning = pool, self._warnings.append
+        for errands in recipe.assigned.values():
+            pool.run_errands(errands)
         observations, actions = pool.interface.observations, pool.interface.actions
         return Opened(to_config(observations.space), to_config(actions.space), pool.time_limited)
 
-    def reset(self, seed: int, use_masks: bool, recipe: Recipe | None = None) -> Reply:
+    def reset(self, seed: int, use_masks: bool, recipe: Recipe | None = None, seed_stride: int = 0) -> Reply:
         if recipe is not None:
             self.open(recipe)
         _seed_global_generators(seed)
-        self._pool.use_masks = use_masks
+        self._pool.use_masks, self._pool.seed_stride = use_masks, seed_stride
         return Reply(self._deliver(self._pool.reset(seed)), self._pool.masked, self._take_warnings())
 
     def step(self, actions: np.ndarray, keys: Sequence[str] | None, step_keys: Sequence[str] = ()) -> Reply:
@@ -130,12 +137,12 @@ class Server:
         An info may hold things that are large, or that cannot be sent.
         """
         step = self._pool.step(actions)
-        infos = [step.info(row) for row in range(len(actions))] if keys is None or step_keys else None
+        each = [step.info(row) for row in range(len(actions))] if keys is None or step_keys else None
         if keys is not None:
-            infos = infos and [_only(info or {}, step_keys) for info in infos]
+            each = each and [infos.only(info, step_keys) for info in each]
             for end in step.ends:
-                end.info = _only(end.info, [*keys, *step_keys])
-        return Reply(self._deliver(step.frame), self._pool.masked, self._take_warnings(), step.reward, step.ends, infos)
+                end.info = infos.only(end.info, [*keys, *step_keys])
+        return Reply(self._deliver(step.frame), self._pool.masked, self._take_warnings(), step.reward, step.ends, each)
 
     def play(self, moves: Sequence[Move], keys: Sequence[str] | None) -> tuple[list[list[Turn]], list[str]]:
         """The turns of each game, with only these `keys` of their infos, and any warnings."""
@@ -143,8 +150,14 @@ class Server:
             _seed_global_generators(first.seed)
         results = self._games.play(moves)
         if keys is not None:
-            results = [[turn._replace(info=_only(turn.info, keys)) for turn in turns] for turns in results]
+            results = [[turn._replace(info=infos.only(turn.info, keys)) for turn in turns] for turns in results]
         return results, self._take_warnings()
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object] | AttributeError:
+        try:
+            return (self._pool if hasattr(self, "_pool") else self._games).run_errands(errands)
+        except AttributeError as error:
+            return AttributeError(str(error))
 
     def ask_games(self, method: str, arguments: tuple[object, ...]) -> object:
         return getattr(self._games, method)(*arguments)
@@ -191,7 +204,3 @@ def _seed_global_generators(seed: int) -> None:
     """For environments that draw from them."""
     np.random.seed(seed)
     random.seed(seed)
-
-
-def _only(info: Mapping[str, object], keys: Sequence[str]) -> dict[str, object]:
-    return {key: info[key] for key in keys if key in info}

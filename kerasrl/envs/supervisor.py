@@ -1,10 +1,13 @@
 """Drives actors at their own pace, and replaces those that die or hang."""
 
+import threading
 import time
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
+from kerasrl.envs.access import Errand
 from kerasrl.envs.actors import ActorPool
 from kerasrl.envs.crew import ActorFailed
 from kerasrl.envs.pool import Ids, Step
@@ -34,14 +37,34 @@ class Supervisor:
         self._steps, self._failures = [0] * len(pool.crew.actors), [0] * len(pool.crew.actors)
         self._failed_starts = [0] * len(pool.crew.actors)
         self.restarts = 0
+        # The main thread runs errands while another one steps. Replies that it had to wait for are kept.
+        self._lock, self._replies = threading.Lock(), dict[int, Reply]()
 
     def send(self, ids: Ids, actions: np.ndarray) -> None:
-        self._pool.send(ids, actions)
-        for index in self._pool.crew.busy - self._deadlines.keys():
-            self._deadlines[index] = time.monotonic() + self.timeout
+        with self._lock:
+            self._pool.send(ids, actions)
+            for index in self._pool.crew.busy - self._deadlines.keys():
+                self._deadlines[index] = time.monotonic() + self.timeout
 
     def recv(self) -> Step | None:
-        pool, replies = self._pool, dict[int, Reply]()
+        pool = self._pool
+        with self._lock:
+            if not self._replies:
+                self._poll()
+            replies, self._replies = self._replies, {}
+        return pool.merge(replies, np.concatenate([pool.crew.spans[index] for index in replies])) if replies else None
+
+    def count_objects(self) -> int:
+        return self._pool.num_envs
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+        with self._lock:
+            while self._pool.crew.busy:
+                self._poll()
+            return self._pool.run_errands(errands)
+
+    def _poll(self) -> None:
+        pool, replies = self._pool, self._replies
         waiting = {index: pool.crew.actors[index] for index in sorted(pool.crew.busy)}
         now = time.monotonic()
         ready = pool.crew.actors[0].wait(list(waiting.values()), _POLL_SECONDS)
@@ -57,7 +80,6 @@ class Supervisor:
             elif now > self._deadlines[index]:
                 late = f"Actor {index} did not answer within `actor_timeout`, {self.timeout:g} seconds."
                 self._replace(index, late if actor.started() else f"Actor {index} found no machine to start on.")
-        return pool.merge(replies, np.concatenate([pool.crew.spans[index] for index in replies])) if replies else None
 
     def _replace(self, index: int, reason: str) -> None:
         pool = self._pool

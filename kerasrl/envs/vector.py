@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -12,6 +12,7 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.vector import TransformAction, TransformObservation
 
 from kerasrl.envs import vector_infos
+from kerasrl.envs.access import Errand, run_here
 from kerasrl.envs.environment import Env, Info, layers, vector_size
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface, as_rewards
@@ -128,6 +129,21 @@ class VectorPool(ObjectPool):
             self.interface.check(fresh, manual)
             frame.write(manual, fresh.at(manual))
         return Step(frame, reward, ends, lambda row: vector_infos.row_info(info, row), valid)
+
+    def count_objects(self) -> int:
+        return 1 if self._stock is None else self.num_envs
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+        if not isinstance(self._stock, AsyncVectorEnv):
+            return run_here([self.env] if self._stock is None else self._stock.envs, errands)
+        verb, name, arguments, keywords = errands[0]
+        # An error in one of its workers would end them all.
+        if not all(self._stock.call("has_wrapper_attr", name)):
+            raise AttributeError(f"The environments and their wrappers have no attribute `{name}`.")
+        if verb == "set":
+            self._stock.set_attr(name, [errand.arguments[0] for errand in errands])
+            return []
+        return list(self._stock.call(name, *arguments, **keywords))
 
     def close(self) -> None:
         if self._singles and isinstance(self._base, SyncVectorEnv):

@@ -11,6 +11,7 @@ from kerasrl.envs.games.game import Rules, is_masked
 from kerasrl.envs.games.opponents import Chooser, opponent_for
 from kerasrl.envs.games.roster import Roster, member_for
 from kerasrl.envs.games.versus import OUTCOME_KEYS, SelfPlay, require_duel
+from kerasrl.envs.infos import InfoKeys
 from kerasrl.envs.interface import Interface
 from kerasrl.envs.open import Contest
 from kerasrl.fitting.parts import ALONE, Cast, Member, Parts
@@ -32,7 +33,7 @@ class Casting:
     """
 
     def __init__(
-        self, contest: Contest, cast: Cast, max_steps: int | None, info_keys: Sequence[str], source: str, trains: bool
+        self, contest: Contest, cast: Cast, max_steps: int | None, info_keys: InfoKeys, source: str, trains: bool
     ) -> None:
         self.games, self.opponent = contest
         self.cast, self._info_keys = cast, info_keys

@@ -1,7 +1,6 @@
 """The loop for a `TensorEnv`. The host only plans each compiled call, and reads its records."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
@@ -9,10 +8,12 @@ from keras.callbacks import Callback
 
 from kerasrl.acting.collector import Episode
 from kerasrl.acting.tensor_collector import Players, Record
+from kerasrl.envs.infos import Tally, of_every_step
 from kerasrl.envs.observations import BadValue
 from kerasrl.envs.tensor.pool import TensorPool
 from kerasrl.fitting.compiled_call import CompiledCall, Inputs
 from kerasrl.fitting.interrupts import Interrupts
+from kerasrl.fitting.logs import warn_of_missing
 from kerasrl.fitting.loops import Cycle, Listeners, Loop
 from kerasrl.fitting.parts import Parts
 from kerasrl.learning.replays import ReplayMemory
@@ -57,14 +58,14 @@ class CompiledLoop(Loop):
     """Keeps the episodes between calls, so that they survive when the agent compiles again.
 
     Args:
-        info_keys: The entries of final infos that will be read, or None for all.
+        info_keys: The entries of infos that will be read, or None for all.
     """
 
     def __init__(self, parts: Parts, pool: TensorPool, info_keys: Sequence[str] | None, unrolls: bool) -> None:
         self._parts, self._pool, self._info_keys = parts, pool, info_keys
         self._clock, self._compiler = parts.clock, parts.learner.compiler
-        self.keys = _UNROLL_KEYS if unrolls else ()
-        self._listeners = Listeners([], [], [], watch_batches=False)
+        self.keys, self.envs = _UNROLL_KEYS if unrolls else (), pool
+        self._listeners = Listeners([], [], {}, watch_batches=False)
         self._latest: CompiledCall | None = None
         self._players: Players | None = None
         pool.use_masks = parts.masking.wanted
@@ -83,6 +84,7 @@ class CompiledLoop(Loop):
         if restored:
             self._start_episodes()
         self._listeners = listeners
+        self._tallies = [Tally(listeners.info_keys) for _ in range(self._pool.num_envs)]
         self._parts.memory.cut()
 
     def cycle(self, interrupts: Interrupts, left: int) -> Cycle:
@@ -169,18 +171,34 @@ class CompiledLoop(Loop):
         )
 
     def _episode_totals(self, records: Record) -> dict[str, tuple[float, int]]:
-        ended = records.length > 0
-        if not (count := int(np.count_nonzero(ended))):
-            return {}
-        columns = {"episode_return": records.total, "episode_length": records.length}
-        for key in self._listeners.info_keys:
+        ended, info_keys = records.length > 0, self._listeners.info_keys
+        count, given = int(np.count_nonzero(ended)), {}
+        for key in info_keys:
             if key not in records.info:
-                warnings.warn(f'`info_keys` names "{key}", but an episode ended without it in its info.', stacklevel=1)
+                warn_of_missing(key)
             elif records.info[key].size != ended.size:
                 raise ValueError(f'Expected info["{key}"], from `info_keys`, to be one number for each copy.')
             else:
-                columns[key] = records.info[key]
-        return {key: (float(values[ended].sum(dtype=np.float64)), count) for key, values in columns.items()}
+                given[key] = records.info[key].reshape(ended.shape)
+        columns = {"episode_return": records.total, "episode_length": records.length, **given}
+        totals = {key: float(values[ended].sum(dtype=np.float64)) for key, values in columns.items()}
+        if running := {key: given[key] for key in of_every_step(info_keys) if key in given}:
+            totals |= self._tally(running, ended)
+        return {key: (total, count) for key, total in totals.items()} if count else {}
+
+    def _tally(self, columns: Mapping[str, np.ndarray], ended: np.ndarray) -> dict[str, float]:
+        """Follows each copy's episodes through a call's steps. Returns the sums of the figures of those that ended."""
+        totals = dict.fromkeys(columns, 0.0)
+        for copy, tally in enumerate(self._tallies):
+            ends = np.flatnonzero(ended[..., copy]) + 1
+            pieces = {key: np.split(values[..., copy].ravel(), ends) for key, values in columns.items()}
+            for number in range(len(ends) + 1):
+                for key in columns:
+                    tally.add_steps(key, pieces[key][number])
+                if number < len(ends):
+                    totals = {key: totals[key] + figure for key, figure in tally.figures(None).items()}
+                    tally = self._tallies[copy] = Tally(self._listeners.info_keys)
+        return totals
 
     def _tell_episode_hooks(self, records: Record, first: int) -> None:
         ends = np.argwhere(records.length).tolist() if self._listeners.episode_hooks else []

@@ -144,7 +144,7 @@ class Epochs:
         values = logs.read()
         stale, unmeasured = logs.values.keys() - logs.fresh, logs.unmeasured()
         self._position.epoch, self._position.spent = epoch + 1, self._spent
-        progress.report_epoch(epoch, epochs, values)
+        progress.report_epoch(epoch, epochs, values, logs.info_keys)
         for callback in self._unharmed(self._hooks.callbacks):
             if isinstance(callback, BackupAndRestore):
                 self._hooks.undo_swaps()

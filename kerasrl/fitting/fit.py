@@ -3,13 +3,14 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import keras
 
 from kerasrl import _checks
+from kerasrl.envs.access import Access
 from kerasrl.envs.games.versus import Versus
 from kerasrl.envs.make import is_instance
 from kerasrl.envs.open import Contest, open_pool
@@ -28,7 +29,7 @@ from kerasrl.fitting.logs import EpochLogs, check_info_keys
 from kerasrl.fitting.loops import LockstepLoop, Loop, OfflineLoop
 from kerasrl.fitting.parts import ALONE, Cast, Member, Parts, metrics_of
 from kerasrl.fitting.progress import check_verbose
-from kerasrl.fitting.scorers import open_scorer
+from kerasrl.fitting.scorers import Setup, open_scorer
 from kerasrl.fitting.unrolls import UnrollLoop
 from kerasrl.learning.replays import ReplayMemory
 from kerasrl.memory.hindsight import HindsightReplayBuffer
@@ -49,14 +50,14 @@ class Request:
     validation_env: object
     validation_episodes: int
     validation_freq: int | Sequence[int]
-    info_keys: Sequence[str]
+    info_keys: Iterable[str]
     callbacks: object
     initial_epoch: int
     verbose: int | str
 
     def __post_init__(self) -> None:
         self.steps, self.epochs, self.steps_per_epoch = check_budget(self.steps, self.epochs, self.steps_per_epoch)
-        self.info_keys = check_info_keys(self.info_keys)
+        self.logged_infos = check_info_keys(self.info_keys)
         self.num_envs = _checks.optional(_checks.count)("num_envs", self.num_envs)
         self.workers = _checks.integer(0)("workers", self.workers)
         self.verbose = check_verbose("verbose", self.verbose)
@@ -65,9 +66,10 @@ class Request:
         self.validation_episodes = _checks.count("validation_episodes", self.validation_episodes)
         check_freq = _checks.counts if isinstance(self.validation_freq, list | tuple) else _checks.count
         self.validation_freq = check_freq("validation_freq", self.validation_freq)
-        envs = [env.game if isinstance(env, Versus) else env for env in (self.env, self.validation_env)]
-        trained, validated = (getattr(env, "unwrapped", env) for env in envs)
-        if is_instance(envs[0]) and not is_tensor_env(envs[0]) and trained is validated:
+        self.validation_sets = _by_prefix(self.validation_env)
+        envs = [env.game if isinstance(env, Versus) else env for env in (self.env, *self.validation_sets.values())]
+        trained, *validated = (getattr(env, "unwrapped", env) for env in envs)
+        if is_instance(envs[0]) and not is_tensor_env(envs[0]) and any(env is trained for env in validated):
             raise ValueError(
                 "`validation_env` is the training environment itself, so validation would break into training's "
                 "episodes. Pass a second one, or a function that makes one."
@@ -75,6 +77,15 @@ class Request:
 
     def budget(self, cycle: int) -> Budget:
         return Budget.plan(self.steps, self.epochs, self.steps_per_epoch, cycle)
+
+
+def _by_prefix(validation_env: object) -> dict[str, object]:
+    """The environments to validate on, by what their logs have after `val_`."""
+    if not isinstance(validation_env, Mapping):
+        return {} if validation_env is None else {"": validation_env}
+    if not validation_env or not all(name and isinstance(name, str) for name in validation_env):
+        raise ValueError(f'Expected `validation_env` to be like {{"easy": env}}. Received: {validation_env!r:.200}.')
+    return {f"{name}_": env for name, env in validation_env.items()}
 
 
 class Trainee(NamedTuple):
@@ -89,12 +100,14 @@ class Trainee(NamedTuple):
     parts: Parts | None
     checkpoints: RunFiles
     status: Callable[[], Mapping[str, float]]
+    access: Access
 
 
 def fit(model: keras.Model, trainee: Trainee, request: Request) -> keras.callbacks.History:
     with contextlib.ExitStack() as stack:
         members, loop = _open_loop(trainee, request, stack)
         stack.callback(loop.close)
+        stack.enter_context(trainee.access.opened(loop.envs))
         for parts in members.values() if request.env is not None else ():
             if isinstance(parts.memory, ReplayMemory) and isinstance(parts.memory.replay, HindsightReplayBuffer):
                 stack.enter_context(parts.memory.replay.judge.training_on(request.env))
@@ -109,8 +122,8 @@ def fit(model: keras.Model, trainee: Trainee, request: Request) -> keras.callbac
                 parts.learner.follow_edits()
             names = loop.trace()
         keys = [*(names or []), *metrics_of(members), *loop.keys]
-        validated = None if validation is None else validation.scorer.keys
-        logs = EpochLogs(trainee.cast.clock, trainee.status, list(request.info_keys), validated, keys)
+        validated = [] if validation is None else validation.keys()
+        logs = EpochLogs(trainee.cast.clock, trainee.status, request.logged_infos, validated, keys)
         epochs = Epochs(model, members, loop, validation, hooks, logs, trainee.checkpoints)
         epochs.check_monitors(complete=names is not None)
         epochs.run(budget, request.initial_epoch, request.verbose)
@@ -134,7 +147,7 @@ def _open_loop(trainee: Trainee, request: Request, stack: contextlib.ExitStack) 
     )
     stack.enter_context(pool)
     if isinstance(pool, Contest):
-        casting = Casting(pool, cast, request.max_episode_steps, request.info_keys, "this environment", trains=True)
+        casting = Casting(pool, cast, request.max_episode_steps, request.logged_infos, "this environment", trains=True)
         return casting.parts, GameLoop(casting)
     member = cast.alone()
     if member.has_central_critic:
@@ -148,7 +161,7 @@ def _loop_for(member: Member, parts: Parts, pool: Pool, request: Request) -> Loo
         callbacks = as_list(request.callbacks)
         if (reason := obstacle(parts, pool.num_envs, callbacks)) is None:
             wants_infos = any(hasattr(callback, "on_episode_end") for callback in callbacks)
-            info_keys = None if wants_infos else list(request.info_keys)
+            info_keys = None if wants_infos else list(request.logged_infos)
             return CompiledLoop(parts, pool, info_keys, member.from_unrolls)
         warnings.warn(f"The environment is stepped from Python, which is slower, because {reason}.", stacklevel=5)
     if member.actor_timeout is None:
@@ -157,13 +170,16 @@ def _loop_for(member: Member, parts: Parts, pool: Pool, request: Request) -> Loo
 
 
 def _open_validation(cast: Cast, request: Request, stack: contextlib.ExitStack) -> Validation | None:
-    if request.validation_env is None:
+    if not request.validation_sets:
         return None
-    episodes, info_keys = request.validation_episodes, list(request.info_keys)
-    opening = open_scorer(
-        request.validation_env, cast, episodes, request.max_episode_steps, info_keys, "`validation_env`"
-    )
-    scorer = stack.enter_context(opening)
-    scorer.check()
+    scorers = {}
+    for prefix, env in request.validation_sets.items():
+        setup = Setup(env, request.validation_episodes, request.max_episode_steps, request.logged_infos)
+        source = f'`validation_env["{prefix[:-1]}"]`' if prefix else "`validation_env`"
+        scorers[prefix] = stack.enter_context(open_scorer(setup, cast, source))
+        scorers[prefix].check()
     freq = request.validation_freq if isinstance(request.validation_freq, int) else tuple(request.validation_freq)
-    return Validation(scorer, cast.clock, episodes, freq, info_keys)
+    validation = Validation(scorers, cast.clock, request.validation_episodes, freq, request.logged_infos)
+    if len(keys := validation.keys()) > len(set(keys)) and len(scorers) > 1:
+        raise ValueError(f"Two logs would be `val_{max(keys, key=keys.count)}`. Rename a set of `validation_env`.")
+    return validation

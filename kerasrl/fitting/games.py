@@ -21,7 +21,7 @@ class GameLoop(Loop):
 
     def __init__(self, casting: Casting) -> None:
         self._casting, self._parts, self._clock = casting, casting.parts, casting.cast.clock
-        self.keys = casting.keys
+        self.keys, self.envs = casting.keys, casting.games
         self._seating = casting.seat(None)
         self._collector, self._sides = self._seating.collector, self._seating.agents
         self._plan()

@@ -5,9 +5,9 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-import numpy as np
-
+from kerasrl import _checks
 from kerasrl.acting.collector import Episode
+from kerasrl.envs.infos import REDUCTIONS, InfoKeys
 from kerasrl.fitting.loops import Cycle
 from kerasrl.fitting.parts import log_name
 from kerasrl.learning.clock import Clock
@@ -17,20 +17,27 @@ EPISODE_KEYS = ("episode_return", "episode_length", "reward_per_step")
 _RUN_KEYS = ("episodes", "steps", "steps_per_second", "env_seconds", "agent_seconds", "loss")
 
 
-def check_info_keys(info_keys: str | Iterable[str]) -> list[str]:
-    keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
-    for key in keys:
+def check_info_keys(info_keys: str | Iterable[str]) -> InfoKeys:
+    names = [info_keys] if isinstance(info_keys, str) else list(info_keys)
+    for key in names:
         if not isinstance(key, str) or key in EPISODE_KEYS + _RUN_KEYS or key.startswith("val_"):
             raise ValueError(f"Expected `info_keys` to list names that no other log has. Received: {key!r}.")
-    return keys
+    if not isinstance(info_keys, Mapping):
+        return dict.fromkeys(names, "last")
+    return {key: _checks.one_of(*REDUCTIONS)(f'info_keys["{key}"]', info_keys[key]) for key in names}
+
+
+def warn_of_missing(key: str) -> None:
+    warnings.warn(f'`info_keys` names "{key}", but an episode ended without it in its info.', stacklevel=1)
 
 
 class EpisodeFigures:
     """Running means over episodes."""
 
-    def __init__(self, info_keys: Sequence[str]) -> None:
+    def __init__(self, info_keys: InfoKeys) -> None:
         self._info_keys = info_keys
         self._totals: dict[str, list[float]] = {}
+        self._reported: set[str] = set()
 
     def add(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
@@ -38,13 +45,12 @@ class EpisodeFigures:
             self.count("episode_length", episode.length)
             for key, (total, count) in episode.figures.items():
                 self.count(key, total, count)
-            for key in self._info_keys:
-                if key in episode.info:
-                    self.count(key, _info_value(key, episode.info[key]))
-                elif key not in self._totals:
-                    warnings.warn(
-                        f'`info_keys` names "{key}", but an episode ended without it in its info.', stacklevel=1
-                    )
+                self._reported.add(key)
+            for key, reduction in self._info_keys.items():
+                if key not in self._reported:
+                    warn_of_missing(key)
+                if key not in episode.figures and reduction == "sum":
+                    self.count(key, 0.0)
 
     def means(self) -> dict[str, float]:
         return {key: total / count for key, (total, count) in self._totals.items()}
@@ -59,7 +65,7 @@ class EpochLogs:
     """Keeps every figure's last value, which is NaN until it has one.
 
     Args:
-        validated_keys: What validation logs besides the usual figures, or None if there is no validation.
+        validated_keys: What validation logs, without the `val_`.
 
     Attributes:
         fresh: The keys that the present epoch has measured, as of the last `read`.
@@ -69,17 +75,15 @@ class EpochLogs:
         self,
         clock: Clock,
         status: Callable[[], Mapping[str, float]],
-        info_keys: list[str],
-        validated_keys: Sequence[str] | None,
+        info_keys: InfoKeys,
+        validated_keys: Sequence[str],
         update_keys: list[str],
     ) -> None:
         self._clock, self._status, self.info_keys = clock, status, info_keys
         others = [*update_keys, *status()]
         if clashes := set(info_keys) & set(others):
             raise ValueError(f"Expected `info_keys` to list names that no other log has. Received: {clashes}.")
-        keys = [*EPISODE_KEYS, *info_keys, *_RUN_KEYS, *others]
-        if validated_keys is not None:
-            keys += [f"val_{key}" for key in (*EPISODE_KEYS, *info_keys, *validated_keys)]
+        keys = [*EPISODE_KEYS, *info_keys, *_RUN_KEYS, *others, *(f"val_{key}" for key in validated_keys)]
         self.values = dict.fromkeys(keys, math.nan)
         self.fresh: set[str] = set()
 
@@ -148,10 +152,3 @@ class Measured(dict[str, float]):
         if key in self._unmeasured:
             return math.nan
         raise KeyError(key)
-
-
-def _info_value(key: str, value: object) -> float:
-    try:
-        return float(np.asarray(value, np.float64).item())
-    except (TypeError, ValueError) as error:
-        raise ValueError(f'Expected info["{key}"], from `info_keys`, to be a number. Received: {value!r}.') from error

@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from kerasrl.acting.collector import Collector, Episode, Hook
+from kerasrl.envs.access import Reachable
+from kerasrl.envs.infos import InfoKeys
 from kerasrl.envs.pool import Pool
 from kerasrl.fitting.interrupts import Interrupts
 from kerasrl.fitting.parts import ALONE, Parts
@@ -20,13 +22,13 @@ _OFFLINE_CYCLE = 32
 
 
 class Listeners(NamedTuple):
-    """Who wants to hear of single steps and episodes, which entries of final infos are logged, and whether
+    """Who wants to hear of single steps and episodes, which entries of infos are logged, and whether
     any callback must run between two cycles.
     """
 
     step_hooks: list[Hook]
     episode_hooks: list[Hook]
-    info_keys: list[str]
+    info_keys: InfoKeys
     watch_batches: bool
 
 
@@ -61,10 +63,12 @@ class Loop(Protocol):
     Attributes:
         size: The steps in a cycle.
         keys: The names of its own logs.
+        envs: Where `agent.envs` leads, if there are environments.
     """
 
     size: int
     keys: tuple[str, ...] = ()
+    envs: Reachable | None = None
 
     def trace(self) -> list[str] | None:
         """What `train_step` will log, or None if only running it can tell."""
@@ -90,6 +94,7 @@ class LockstepLoop(Loop):
         self._shape = self._memory.segment_shape(pool.num_envs)
         self.size = math.prod(self._shape)
         self._collector = Collector(parts.policy, pool, parts.clock.rng, parts.masking.wanted)
+        self.envs = pool
         self._collector.restart()
         parts.adopt_masks(pool.masked)
 
@@ -101,9 +106,7 @@ class LockstepLoop(Loop):
         if restored:
             collector.restart()
         collector.steps, collector.episodes = self._clock.steps, self._clock.episodes
-        collector.step_hooks, collector.episode_hooks = listeners.step_hooks, listeners.episode_hooks
-        collector.pool.info_keys = None if listeners.step_hooks or listeners.episode_hooks else listeners.info_keys
-        collector.pool.step_keys = list(collector.spec.extras.leaves)
+        collector.listen(listeners.step_hooks, listeners.episode_hooks, listeners.info_keys)
         self._memory.cut()
 
     def cycle(self, interrupts: Interrupts, left: int) -> Cycle:

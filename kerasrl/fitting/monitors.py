@@ -17,7 +17,7 @@ from keras.callbacks import (
 )
 
 from kerasrl.backend import private
-from kerasrl.callbacks import RecordVideo, StopAt
+from kerasrl.callbacks import RecordVideo, StopAt, TensorBoard
 from kerasrl.fitting.averages import SwapAverages
 from kerasrl.fitting.logs import Measured
 
@@ -29,7 +29,7 @@ _NEED_ALL_KEYS = (History, CSVLogger, EarlyStopping, ReduceLROnPlateau, StopAt, 
 # The hooks that are known to add no log, other than a learning rate.
 _ADD_NO_LOGS = {
     getattr(cls, "on_epoch_end", Callback.on_epoch_end)
-    for cls in (*vars(keras.callbacks).values(), RecordVideo, StopAt, SwapAverages)
+    for cls in (*vars(keras.callbacks).values(), RecordVideo, StopAt, TensorBoard, SwapAverages)
 }
 
 
@@ -155,4 +155,4 @@ def _is_stock(callback: Callback) -> bool:
 
 
 def _lacks_validation(keys: Collection[str]) -> bool:
-    return _MAXIMIZED[0] in keys and f"val_{_MAXIMIZED[0]}" not in keys
+    return _MAXIMIZED[0] in keys and not any(key.startswith("val_") for key in keys)

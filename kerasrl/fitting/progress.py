@@ -2,13 +2,13 @@
 
 import math
 import sys
+from collections.abc import Collection
 
 from tqdm.auto import tqdm
 
 from kerasrl import _checks
 
 check_verbose = _checks.one_of("auto", 0, 1, 2)
-_SHOWN = ("episode_return", "val_episode_return", "loss")
 
 
 class Progress:
@@ -29,10 +29,11 @@ class Progress:
 
     def show(self, logs: dict[str, float]) -> None:
         if self._bar is not None:
-            self._bar.set_postfix_str(_format(logs, _SHOWN[:1]), refresh=False)
+            self._bar.set_postfix_str(_format(logs, ("episode_return",)), refresh=False)
 
-    def report_epoch(self, epoch: int, epochs: int, logs: dict[str, float]) -> None:
-        keys: tuple[str, ...] = ("steps", *_SHOWN, "steps_per_second")
+    def report_epoch(self, epoch: int, epochs: int, logs: dict[str, float], info_keys: Collection[str]) -> None:
+        validated = [key for key in logs if key.startswith("val_") and key.endswith(("episode_return", *info_keys))]
+        keys: tuple[str, ...] = ("steps", "episode_return", *info_keys, *validated, "loss", "steps_per_second")
         if math.isnan(logs["episode_return"]):
             keys = (keys[0], "reward_per_step", *keys[1:])
         self.show(logs)

@@ -9,13 +9,14 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from kerasrl.acting.collector import Collector, Hook
 from kerasrl.acting.policy import Mode
+from kerasrl.envs.access import Errand
 from kerasrl.envs.actors import ActorPool
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.pool import ALL, Ids, Pool, Step
@@ -145,6 +146,13 @@ class UnrollLoop(LockstepLoop):
         self._stopping = threading.Event()
         self._events: collections.deque[tuple[Hook, int, dict[str, object]]] = collections.deque()
         self._counted_calls = self._counted_rows = 0
+        self.envs = self
+
+    def count_objects(self) -> int:
+        return self._collector.pool.count_objects()
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+        return (self._supervisor or self._collector.pool).run_errands(errands)
 
     def cycle(self, interrupts: Interrupts, left: int) -> Cycle:
         pool = self._collector.pool

@@ -18,7 +18,7 @@ from kerasrl.envs.interface import Interface
 from kerasrl.envs.spaces import from_config, to_config
 from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.networks.given import Readings
-from kerasrl.saving import container, files, replay_file, state
+from kerasrl.saving import container, files, hub, replay_file, state
 from kerasrl.saving.state import Contents, Freezing, Header, Store
 
 _AS_IT_WAS = (
@@ -268,10 +268,13 @@ def load_agent(
     It names the cause when a file is damaged, from a newer kerasrl, or not an agent.
 
     Args:
-        path: A path or a URL.
+        path: A path, a URL, or "hf://user/name".
         custom_objects: Your own classes, by name, unless they are registered with Keras.
         **options: Passed to `keras.saving.load_model`.
     """
+    if repository := hub.repository_of(str(path)):
+        with hub.downloaded(repository) as file:
+            return load_agent(file, custom_objects, **options)
     if not str(path).endswith(".keras"):
         raise ValueError(f"Expected a .keras file. Received: {path}. Use `agent.load_weights` for a .weights.h5 file.")
     with container.opened(str(path), with_replay=True) as contents:

@@ -1,6 +1,7 @@
 """The policy alone, for serving: raw observations in, actions for the environment out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -8,16 +9,35 @@ from numpy.typing import DTypeLike
 
 from kerasrl import _checks
 from kerasrl._types import Nest, Tensor
+from kerasrl.envs.frame import Frame
 from kerasrl.memory.segment import Spec
 from kerasrl.networks.layers import all_layers
 from kerasrl.saving import checkpoint, files
 from kerasrl.saving.input_names import input_names
 
-# From raw observations, a mask, a state and noise to the actions and the next state. All but the first may be None.
-Serve = Callable[[Nest, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+Query = Callable[[Frame, Tensor | None], Tensor]
 
 
-def export(model: keras.Model, path: str, format: str, spec: Spec, takes_mask: bool, serve: Serve) -> None:
+class Served(NamedTuple):
+    """What an export computes from raw observations, a mask and a state. The last two may be None.
+
+    Attributes:
+        act: Also takes noise or None. Gives the actions and the next state.
+        answer: First takes one of `queries`, which are the other outputs by name.
+    """
+
+    act: Callable[[Nest, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    answer: Callable[[Query, Nest, Tensor, Tensor], Tensor]
+    gives_action: bool
+    queries: Mapping[str, Query]
+
+
+def check_outputs(outputs: str | Sequence[str]) -> list[str]:
+    check = _checks.one_of("action", "value", "probabilities")
+    return [check("outputs", name) for name in ([outputs] if isinstance(outputs, str) or not outputs else outputs)]
+
+
+def export(model: keras.Model, path: str, format: str, spec: Spec, takes_mask: bool, served: Served) -> None:
     _checks.one_of("tf_saved_model", "litert", "onnx")("format", format)
     if format != "tf_saved_model" and any("16" in layer.compute_dtype for layer in all_layers(model)):
         raise ValueError(
@@ -39,13 +59,16 @@ def export(model: keras.Model, path: str, format: str, spec: Spec, takes_mask: b
     if spec.state_size:
         inputs["state"], inner_dtypes["state"] = ((spec.state_size,), np.float32), np.float32
     outputs = dict(zip(input_names(["_".join(map(str, ("action", *path))) for path in actions.leaves]), actions.leaves))
+    outputs = outputs if served.gives_action else {}
 
     def policy(named: dict[str, object], noise: object) -> dict[str, object]:
         observations = interface.observations.nest([named[name] for name in leaves])
-        action, next_state = serve(observations, named.get("action_mask"), named.get("state"), noise)
+        given = observations, named.get("action_mask"), named.get("state")
+        action, next_state = served.act(*given, noise)
         values = actions.flatten(action)
-        named = {name: values[path] for name, path in outputs.items()}
-        return named if next_state is None else {**named, "next_state": next_state}
+        results = {name: values[path] for name, path in outputs.items()}
+        results |= {name: served.answer(query, *given) for name, query in served.queries.items()}
+        return results if next_state is None else {**results, "next_state": next_state}
 
     dtypes = {name: actions.leaves[path].space.dtype for name, path in outputs.items()}
     noise = (actions.gumbel_width, actions.noise_width - actions.gumbel_width)

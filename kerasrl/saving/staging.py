@@ -30,9 +30,9 @@ def folder(parent: Path | None = None) -> Iterator[Path]:
             stack.callback(shutil.rmtree, stage, ignore_errors=True)
             # Until it is locked, another writer may take it for stale.
             with contextlib.suppress(FileNotFoundError):
-                lock = stack.enter_context(open(stage / _LOCK, "ab"))
-                _lock(lock.fileno(), wait=True)
-                if os.path.samestat(os.fstat(lock.fileno()), os.stat(stage / _LOCK)):
+                held = stack.enter_context(open(stage / _LOCK, "ab"))
+                lock(held.fileno(), wait=True)
+                if os.path.samestat(os.fstat(held.fileno()), os.stat(stage / _LOCK)):
                     break
         yield stage
 
@@ -59,7 +59,7 @@ def turn(parent: Path) -> Iterator[None]:
             deadline = time.monotonic() + _TURN_SECONDS
             while time.monotonic() < deadline:
                 try:
-                    _lock(descriptor, wait=False)
+                    lock(descriptor, wait=False)
                     break
                 except BlockingIOError:
                     time.sleep(0.01)
@@ -71,14 +71,14 @@ def _clear_stale(parent: Path) -> None:
         # An error means that its writer is alive, or that it is another user's.
         with contextlib.suppress(OSError):
             if not stage.is_symlink():
-                with open(stage / _LOCK, "ab") as lock:
-                    if _lock(lock.fileno(), wait=False):
+                with open(stage / _LOCK, "ab") as held:
+                    if lock(held.fileno(), wait=False):
                         shutil.rmtree(stage)
                 if time.time() - stage.stat().st_mtime > STALE_SECONDS:
                     shutil.rmtree(stage)
 
 
-def _lock(descriptor: int, wait: bool) -> bool:
+def lock(descriptor: int, wait: bool) -> bool:
     """False where there are no locks. Without `wait`, raises BlockingIOError if someone else holds it."""
     if sys.platform == "win32":
         return False

@@ -2,6 +2,7 @@
 
 import sys
 
+import gymnasium
 import keras
 import numpy as np
 import pytest
@@ -81,3 +82,42 @@ def test_mixed_precision_is_refused_with_the_way_round(format, tmp_path):
     agent = kerasrl.PPO(actor=actor, observation_space=VECTOR, action_space=spaces.Discrete(2))
     with pytest.raises(ValueError, match="again in float32"):
         agent.export(tmp_path / "policy", format)
+
+
+def run_saved_model(path, inputs):
+    import tensorflow as tf
+
+    loaded = tf.saved_model.load(str(path))
+    return loaded.signatures["serving_default"](**{name: tf.constant(value) for name, value in inputs.items()})
+
+
+@pytest.mark.parametrize(
+    ("cls", "format"),
+    [
+        (kerasrl.DQN, "tf_saved_model"),
+        pytest.param(kerasrl.PPO, "onnx", marks=pytest.mark.tensorflow),
+        pytest.param(kerasrl.DQN, "litert", marks=pytest.mark.tensorflow),
+    ],
+)
+def test_further_outputs_of_a_recurrent_agent_with_nested_actions(cls, format, tmp_path):
+    actions = spaces.Dict(what=spaces.Discrete(3), where=spaces.Discrete(2))
+    env = gymnasium.wrappers.TransformAction(Random(), lambda action: int(action["where"]), actions)
+    agent = small(cls, recurrent_units=4, normalize_rewards=True)
+    fit(agent, env)
+    agent.export(tmp_path / "policy", format, outputs=("action", "value", "probabilities"))
+    observation, state = env.reset(seed=0)[0], np.zeros_like(agent.initial_state(1))
+    run = RUNTIMES.get(format, run_saved_model)
+    served = run(tmp_path / "policy", {"observation": observation[None], "state": state})
+    assert served.keys() == {"action_what", "action_where", "value", "probabilities", "next_state"}
+    np.testing.assert_allclose(served["value"], [agent.value(observation)], atol=1e-5)
+    np.testing.assert_allclose(served["probabilities"], [agent.action_probabilities(observation)], atol=1e-5)
+    assert int(served["action_what"][0]) == agent.act(observation)["what"]
+
+
+def test_outputs_that_an_agent_lacks_are_refused(tmp_path):
+    agent = small(kerasrl.SAC, observation_space=VECTOR, action_space=VECTOR)
+    for outputs, message in (("probabilities", "Only discrete"), (["values"], "one of"), ([], "one of")):
+        with pytest.raises(ValueError, match=message):
+            agent.export(tmp_path / "policy", outputs=outputs)
+    agent.export(tmp_path / "policy", outputs="value")
+    assert run_saved_model(tmp_path / "policy", {"observation": np.zeros((2, 3), "float32")}).keys() == {"value"}

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from kerasrl.envs.access import Errand, run_here
 from kerasrl.envs.claims import Claim, close_unclaimed
 from kerasrl.envs.games.game import Game, Rules, Turn
 from kerasrl.envs.games.parallel import ParallelGame
@@ -46,6 +47,12 @@ class Games:
         """A move for each game, and the turns that follow it."""
         raise NotImplementedError
 
+    def count_objects(self) -> int:
+        return self.count
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+        raise NotImplementedError
+
     def was_disturbed(self) -> bool:
         """Whether another pool has used one of these games since all of them were last reset."""
         return False
@@ -64,7 +71,7 @@ class LocalGames(Games):
     """Games in this process."""
 
     def __init__(self, envs: Sequence[Any], owned: bool) -> None:
-        self.roster, self.count = Roster.of(envs[0]), len(envs)
+        self.roster, self.count, self._envs = Roster.of(envs[0]), len(envs), envs
         self._games = [as_game(env, self.roster) for env in envs]
         self._claim, self._owned = Claim(envs), envs if owned else ()
         self.show_warning: Callable[[str], None] = lambda message: warnings.warn(message, stacklevel=2)
@@ -97,6 +104,9 @@ class LocalGames(Games):
             error.row = len(results)
             raise
         return results
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+        return run_here(self._envs, errands)
 
     def was_disturbed(self) -> bool:
         return self._claim.disturbed

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kerasrl.envs.access import Errand
 from kerasrl.envs.crew import Crew
 from kerasrl.envs.games.game import Rules, Turn
 from kerasrl.envs.games.pool import Games, Move
@@ -32,6 +33,9 @@ class RemoteGames(Games):
             for message in messages:
                 crew.show_warning(message)
         return results
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+        return self._crew.run_errands(errands)
 
     def close(self) -> None:
         self._crew.stop()

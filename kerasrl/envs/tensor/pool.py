@@ -1,6 +1,6 @@
 """A `TensorEnv` as a pool: a compiled call for each step. Evaluation uses it, and so may `fit`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import keras
@@ -9,6 +9,7 @@ from keras import ops
 
 from kerasrl import _checks, backend
 from kerasrl._types import Nest, Tensor
+from kerasrl.envs.access import Errand, run_here
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface, as_rewards
 from kerasrl.envs.pool import End, Pool, Step
@@ -44,6 +45,15 @@ class TensorPool(Pool):
             raise ValueError(f"{type(self.env).__name__} has no `{missing[0]}`. Give it that of one copy.")
         self.interface = Interface(*(as_gymnasium(name, getattr(self.env, name)) for name in names))
         self.constants: object = None
+        self._given = env
+
+    def count_objects(self) -> int:
+        return 1
+
+    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+        if isinstance(self.env, JaxEnv) and errands[0].verb == "set":
+            raise ValueError("An environment of another library is compiled as it is. Change it between two `fit`s.")
+        return run_here([self._given], errands)
 
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
         if self.follow_edits() and not isinstance(self.env, JaxEnv):

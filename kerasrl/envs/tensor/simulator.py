@@ -104,7 +104,7 @@ class Simulator:
             ended = ops.logical_or(ended, elapsed >= self.max_steps)
         if isinstance(self.env, JaxEnv):
             ended = ops.logical_or(ended, result[0]["truncated"])
-        info = {key: self._rows(f'info["{key}"]', value, scalar=True) for key, value in result[3].items()}
+        info = {key: self._rows(f'info["{key}"]', value, scalar=True) for key, value in _flat(result[3]).items()}
         if "action_mask" in info and not self.masked:
             raise ValueError('A TensorEnv gives masks from a method `action_mask(state)`, not in info["action_mask"].')
         return Episodes(state, elapsed, frame), Outcome(frame, reward, terminated, ended, info)
@@ -230,3 +230,11 @@ def _describe(value: object) -> str:
 def narrowed(actions: Nest) -> Nest:
     """A batch of actions with no 64-bit types, which JAX lacks."""
     return keras.tree.map_structure(lambda a: a.astype(np.float32 if a.dtype.kind == "f" else np.int32), actions)
+
+
+def _flat(info: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With `info["a"]["b"]` as "a.b"."""
+    flat: dict[str, Tensor] = {}
+    for key, value in info.items():
+        flat |= {f"{key}.{k}": v for k, v in _flat(value).items()} if isinstance(value, Mapping) else {key: value}
+    return flat

@@ -1,0 +1,116 @@
+"""`kerasrl train`: runs the seeds that are not finished, and reports on all."""
+
+import concurrent.futures
+import contextlib
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from kerasrl._plotting import plot_history
+from kerasrl._statistics import mean_and_interval
+from kerasrl.commands.folder import SeedFolder, read_json, write_table, write_text
+from kerasrl.commands.settings import Experiment
+from kerasrl.saving import staging
+
+Result = Mapping[str, float]
+
+
+def train(experiment: Experiment) -> list[Result]:
+    out = experiment.out
+    folders = {seed: SeedFolder(out / f"seed-{seed}") for seed in experiment.seeds}
+    with _alone_in(out):
+        _refuse_other_runs(experiment)
+        due = {seed: folder for seed, folder in folders.items() if not folder.result.exists()}
+        for seed, folder in due.items():
+            write_text(folder.settings, experiment.run.to_json(seed))
+        _run_seeds(due, experiment.jobs)
+        results = [read_json(folder.result) for folder in folders.values()]
+        write_table(out / "scores.csv", results)
+        print(f"\n{format_table(results)}\n")
+        print(f"Each score is the mean return of {experiment.run.episodes} episodes that validation did not use.")
+        _plot(f"{experiment.run.agent} on {experiment.run.env}", list(folders.values()), out / "curves.png")
+    return results
+
+
+def format_table(results: Sequence[Result]) -> str:
+    rows = [["Seed", "Steps", "Last weights", "Best weights"]]
+    rows += [[str(r["seed"]), f"{r['steps']:,}", _score(r["last"]), _score(r["best"])] for r in results]
+    if len(results) > 1:
+        mean, low, high = mean_and_interval([[result["last"], result["best"]] for result in results])
+        rows.append(["Mean", "", *map(_score, mean)])
+        rows.append(["95% interval", "", *(f"{_score(a)} to {_score(b)}" for a, b in zip(low, high))])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("   ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in rows)
+
+
+def _score(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+@contextlib.contextmanager
+def _alone_in(out: Path) -> Iterator[None]:
+    out.mkdir(parents=True, exist_ok=True)
+    with open(out / ".lock", "ab") as file:
+        try:
+            staging.lock(file.fileno(), wait=False)
+        except BlockingIOError:
+            raise ValueError(
+                f"Another `kerasrl train` is running in {out}. Wait for it, or pass another `--out`."
+            ) from None
+        yield
+
+
+def _refuse_other_runs(experiment: Experiment) -> None:
+    for folder in map(SeedFolder, sorted(experiment.out.glob("seed-*"))):
+        if not folder.has_work():
+            continue
+        if not folder.settings.exists():
+            raise ValueError(f"{folder.path} has files, but no settings.json. Pass another `--out`.")
+        if differences := experiment.run.differences(read_json(folder.settings)):
+            raise ValueError(
+                f"{folder.path} holds a run with other settings: {'; '.join(differences)}. Nothing was changed. "
+                "Pass another `--out`."
+            )
+
+
+def _run_seeds(folders: Mapping[int, SeedFolder], jobs: int) -> None:
+    """After a failure, no further seed starts."""
+    stopped = threading.Event()
+
+    def run(seed: int) -> None:
+        if stopped.is_set():
+            return
+        folder = folders[seed]
+        print(f"Seed {seed} {'resumes' if folder.has_work() else 'starts'} in {folder.path}", flush=True)
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "kerasrl.commands.seed",
+            str(folder.path.absolute()),
+            "auto" if jobs == 1 else "0",
+        ]
+        with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+            if process.wait():
+                stopped.set()
+                raise ChildProcessError(f"Seed {seed} ended with code {process.returncode}. The same command resumes.")
+
+    pool = concurrent.futures.ThreadPoolExecutor(jobs)
+    try:
+        list(pool.map(run, folders))
+    finally:
+        stopped.set()
+        pool.shutdown()
+
+
+def _plot(label: str, folders: Sequence[SeedFolder], path: Path) -> None:
+    logs = [folder.read_log() for folder in folders]
+    curves = [{key: [row[key] for row in rows] for key in rows[0]} for rows in logs]
+    try:
+        plot_history({label: curves}, "episode_return", path)
+    except ImportError as error:
+        print(f"There is no plot. {error} Then the same command draws it.")
+    else:
+        print(f"The curves are in {path}, and each seed's best policy is exported in {folders[0].export} and so on.")
