@@ -1,6 +1,6 @@
 """Scores with nested actions, goals, hidden state and demonstrations. Each is of the last weights.
 
-pip install ".[benchmarks]"
+pip install ".[benchmarks]" mujoco==3.3.7  # FetchReach does not start in MuJoCo 3.17 or 4.
 python benchmarks/harder.py pricing bits --seeds 0 1 2
 """
 
@@ -60,34 +60,32 @@ class Bits(gymnasium.Env):
         return (achieved_goal == desired_goal).all(axis=-1)
 
 
-def with_and_without_hindsight(make_agent: Callable[..., kerasrl.Agent], env: object, steps: int) -> str:
+def with_and_without_hindsight(make_agent: Callable[..., kerasrl.Agent], env: object, steps: int, key: str) -> str:
     shares = []
     for replay in (kerasrl.HindsightReplayBuffer(), kerasrl.ReplayBuffer()):
         agent = make_agent(replay=replay)
         agent.compile()
         agent.fit(env, steps, num_envs=8, verbose=0)
-        shares.append(score(agent, env, 100, "success"))
+        shares.append(score(agent, env, 100, key))
     return f"solves {shares[0]:.0%}, and {shares[1]:.0%} without hindsight"
 
 
 def bits(seed: int) -> str:
     options = {"hidden_units": (256,), "gamma": 0.9, "n_step": 1, "batch_size": 128, "epsilon": 0.2, "seed": seed}
-    return with_and_without_hindsight(functools.partial(kerasrl.DQN, **options), Bits, 60_000)
+    return with_and_without_hindsight(functools.partial(kerasrl.DQN, **options), Bits, 60_000, "success")
 
 
-def point_maze() -> gymnasium.Env:
+def fetch_reach() -> gymnasium.Env:
     import gymnasium_robotics
 
     gymnasium.register_envs(gymnasium_robotics)
-    return gymnasium.make("PointMaze_Medium-v3", continuing_task=False)
+    return gymnasium.make("FetchReach-v4")
 
 
-def maze(seed: int) -> str:
-    options = {"hidden_units": (128, 128), "gamma": 0.99, "n_step": 10, "batch_size": 128, "seed": seed}
-    make_agent = functools.partial(
-        kerasrl.SAC, entropy_weight=0.001, updates_per_step=0.25, rollout_steps=64, **options
-    )
-    return with_and_without_hindsight(make_agent, point_maze, 80_000)
+def reach(seed: int) -> str:
+    options = {"hidden_units": (64, 64), "gamma": 0.9, "batch_size": 128, "normalize_observations": True, "seed": seed}
+    make_agent = functools.partial(kerasrl.SAC, entropy_weight=0.01, rollout_steps=64, **options)
+    return with_and_without_hindsight(make_agent, fetch_reach, 6_000, "is_success")
 
 
 def without_velocities(name: str) -> gymnasium.Env:
@@ -186,7 +184,7 @@ def lander(seed: int) -> str:
 
 
 def main() -> None:
-    tasks = {task.__name__: task for task in (pricing, bits, maze, cartpole, pendulum, recall, lander)}
+    tasks = {task.__name__: task for task in (pricing, bits, reach, cartpole, pendulum, recall, lander)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tasks", nargs="+", choices=tasks)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

@@ -1,6 +1,9 @@
 """The advertising budget of ad_spend_ddpg.py as a `TensorEnv`, which is compiled together with PPO."""
 
 import argparse
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import keras
 import numpy as np

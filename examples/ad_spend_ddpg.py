@@ -4,6 +4,9 @@ Revenue is near 2.6e8 a day, and the days never end. `normalize_rewards` and `ma
 """
 
 import argparse
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import gymnasium
 import keras

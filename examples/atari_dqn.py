@@ -7,7 +7,10 @@ The replay stores each frame once, so its million steps take about 7 GB, and onl
 """
 
 import argparse
+import os
 from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import gymnasium
 import keras

@@ -7,8 +7,11 @@ It trains on envpool's CarRacing, which is ten times faster, and is scored and f
 """
 
 import argparse
+import os
 import time
 from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import gymnasium
 import keras

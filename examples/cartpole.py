@@ -1,6 +1,9 @@
 """Trains PPO on CartPole, exports the policy as a SavedModel, and scores the export with TensorFlow alone."""
 
 import argparse
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import gymnasium
 import keras
@@ -13,8 +16,7 @@ parser.add_argument("--steps", type=int, default=100_000)
 parser.add_argument("--output", default="policy")
 args = parser.parse_args()
 
-agent = kerasrl.PPO(seed=0)
-agent.compile()
+agent = kerasrl.PPO.from_preset("fast", seed=0)
 agent.fit(
     "CartPole-v1",
     steps=args.steps,

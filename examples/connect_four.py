@@ -6,6 +6,9 @@ python examples/connect_four.py --play   # plays you with that file
 """
 
 import argparse
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import keras
 import numpy as np

@@ -5,7 +5,10 @@ the budget, and falls while they cost less (Ray et al., 2019, "Benchmarking safe
 """
 
 import argparse
+import os
 from typing import Any
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import gymnasium
 import keras

@@ -5,7 +5,10 @@ another, which stays random. It copies badly where the agent has seldom been, so
 """
 
 import argparse
+import os
 from typing import Any
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import gymnasium
 import keras

@@ -1,6 +1,9 @@
 """A2C with one-step TD on your own functional actor and critic, beside a random policy."""
 
 import argparse
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import gymnasium
 import keras

@@ -10,7 +10,10 @@ installed. Otherwise it uses envpool's football, which rewards scoring alone.
 
 import argparse
 import importlib.util
+import os
 from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import gymnasium
 import keras

@@ -4,7 +4,10 @@ The best offer has a closed form, so the script can say how near the agent comes
 """
 
 import argparse
+import os
 from collections.abc import Callable
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import gymnasium
 import numpy as np

@@ -4,7 +4,10 @@ Needs `pip install ".[players,plot]"`. It leaves a picture of three games.
 """
 
 import argparse
+import os
 from typing import Any
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import keras
 import numpy as np

@@ -1,6 +1,9 @@
 """The trading simulator of trading_dqn.py as a `TensorEnv`, which is compiled together with DQN."""
 
 import argparse
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import keras
 import numpy as np

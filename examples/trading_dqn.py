@@ -10,7 +10,10 @@ work. Real prices rarely hold so easy a pattern.
 import argparse
 import calendar
 import csv
+import os
 import sys
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import gymnasium
 import keras
@@ -78,7 +81,7 @@ class Trading(gymnasium.Env):
             "position": int(self.entry is not None),
             "gain": 0.0 if self.entry is None else price - self.entry,
         }
-        return observation, {"action_mask": self.legal(), "trades": self.trades}
+        return observation, {"action_mask": self.legal(), "trades": self.trades, "price": price}
 
 
 def generate_bars(count=6000):
@@ -152,6 +155,30 @@ def read_bars(path, decimal=".", date_format=None):
     return np.column_stack(bars)[np.argsort(dates.to_numpy(), kind="stable")]
 
 
+def sharpe_ratio(steps):
+    """The mean of each bar's log return over its deviation, for a year of 252 bars."""
+    held = (steps["observation"]["position"] == 1) & (steps["action"] != CLOSE) | (steps["action"] == BUY)
+    move = -steps["next_observation"]["bars"][:, -2, -1]
+    returns = held * move - FEE * (steps["action"] != HOLD)
+    returns[-1] -= FEE * held[-1]
+    return np.sqrt(252) * returns.mean() / returns.std() if returns.any() else 0.0
+
+
+def draw_trades(steps, path):
+    from matplotlib import pyplot
+
+    # `price` is from after the step, and a trade is made at the close before it.
+    closes = np.exp((steps["price"] + steps["next_observation"]["bars"][:, -2, -1]) / 100)
+    figure, panel = pyplot.subplots(figsize=(11, 3.5), layout="constrained")
+    panel.plot(closes, color="grey", linewidth=1)
+    for action, marker, colour, label in ((BUY, "^", "green", "buy"), (CLOSE, "v", "red", "close")):
+        bars = np.flatnonzero(steps["action"] == action)
+        panel.scatter(bars, closes[bars], 18, colour, marker=marker, label=label, zorder=2)
+    panel.set(xlabel="unseen bars", ylabel="close")
+    panel.legend()
+    figure.savefig(path)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--prices", metavar="FILE.csv")
@@ -179,10 +206,17 @@ def main():
         info_keys=["trades"],
         callbacks=[keras.callbacks.EarlyStopping("val_episode_return", patience=4, restore_best_weights=True)],
     )
-    result = agent.evaluate(Trading(test), 1, info_keys=["trades"], verbose=0)
+    steps = agent.collect(Trading(test), 1, info_keys=["trades", "price"])
     held = 100 * np.log(test[-1, -1] / test[WINDOW - 1, -1]) - 2 * FEE
-    print(f"Log return on {len(test)} unseen bars: DQN {result['episode_return']:+.1f}%, buy-and-hold {held:+.1f}%.")
-    print(f"The agent made {result['trades']:.0f} trades.")
+    print(f"Log return on {len(test)} unseen bars: DQN {steps['reward'].sum():+.1f}%, buy-and-hold {held:+.1f}%.")
+    print(
+        f"The agent made {steps['trades'][-1]} trades, with a Sharpe ratio of {sharpe_ratio(steps):.2f} if bars are days."
+    )
+    try:
+        draw_trades(steps, "trades.png")
+        print("They are drawn in trades.png.")
+    except ImportError:
+        print('To have them drawn, run: pip install ".[plot]"')
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """KerasTuner searches over an agent's settings, with a stock tuner. It needs: pip install ".[examples]"."""
 
 import argparse
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Quiets TensorFlow, if set before its import.
 
 import keras
 import keras_tuner

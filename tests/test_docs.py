@@ -3,23 +3,27 @@
 import ast
 import importlib
 import inspect
+import pkgutil
 import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import jupytext
 import keras
 import matplotlib
 import pytest
 
 import kerasrl
-from tests.toys import ROOT
+from kerasrl.commands.settings import OWN_KEYS
+from tests.toys import AGENTS, ROOT, reference
 
 pytestmark = pytest.mark.tensorflow
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PACKAGES = ["kerasrl", "kerasrl.callbacks", "kerasrl.envs", "kerasrl.networks", "kerasrl.ops"]
 FENCE = re.compile(r"^(?P<skip><!-- not run -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
+LOG_KEYS = (ROOT / "docs" / "logs.md").read_text()
 # What Keras calls, and users do not.
 PROTOCOL = re.compile(r"build|(get|build_from|compile_from)_.*config|(save|load)_(assets|own_variables)")
 
@@ -71,7 +75,8 @@ def logged(monkeypatch, tmp_path):
         budget = {"epochs": 2, "steps_per_epoch": None, "initial_epoch": 0, "validation_episodes": 1}
         history = fit(agent, env, 128, **options | budget)
         assert agent.updates > 0
-        if type(agent).__module__.startswith("kerasrl.agents") and not (options.get("info_keys") or agent.metrics):
+        has_own_keys = options.get("info_keys") or isinstance(options.get("validation_env"), dict)
+        if type(agent).__module__.startswith("kerasrl.agents") and not (has_own_keys or agent.metrics):
             keys.update(history.history)
         return history
 
@@ -102,7 +107,7 @@ def test_a_pages_code_runs(page, logged):
         code = compile(block.source, str(page), "exec")
         if block.runs:
             exec(code, namespace)
-    assert {key for key in logged if f"`{key}`" not in SECTIONS["Log keys"]} <= {"learning_rate"}
+    assert {key for key in logged if f"`{key}`" not in LOG_KEYS} <= {"learning_rate"}
 
 
 def anchors_of(page):
@@ -122,66 +127,55 @@ def test_links_and_pictures_resolve(page):
     assert [link for link in links if not re.match(r"\w+:", link) and not resolves(page, link)] == []
 
 
-REFERENCE = (ROOT / "docs" / "api.md").read_text()
-SECTIONS = dict(re.findall(r"^#+ `?(.*?)`?\n(.*?)(?=^#|\Z)", REFERENCE, re.MULTILINE | re.DOTALL))
-
-
-def entry_for(name):
-    """What the reference says about a name: its section, or else its signatures. None if it lacks the name."""
-    found = re.findall(rf"`{name}(\(.*?\))?`", REFERENCE)
-    return SECTIONS.get(name, " ".join(found) if found else None)
-
-
-def lacking(function, text):
-    """The arguments of a function that the text does not name."""
-    parameters = inspect.signature(function).parameters.values()
-    names = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} - {"self"}
-    return names - set(re.findall(r"\w+", text))
-
-
 @pytest.mark.parametrize("package", PACKAGES)
-def test_the_reference_has_every_public_name_and_argument(package):
-    module, missing = importlib.import_module(package), {}
-    for name in getattr(module, "__all__", ()):
-        value = getattr(module, name)
-        if inspect.ismodule(value):
-            assert value.__name__ in PACKAGES
-        elif (text := entry_for(name)) is None:
-            missing[name] = "everything"
-        elif not (inspect.isclass(value) and issubclass(value, kerasrl.Agent)):
-            missing[name] = lacking(value, text)
-        else:
-            bases = [base for base in value.__mro__ if base.__module__.startswith("kerasrl")]
-            text = " ".join(SECTIONS.get(base.__name__, "") for base in bases)
-            missing[name] = set().union(*(lacking(base.__init__, text) for base in bases))
-    assert package == "kerasrl" or package in SECTIONS
-    assert {name: what for name, what in missing.items() if what} == {}
+def test_the_reference_has_every_public_name(package):
+    module = importlib.import_module(package)
+    modules = {name for name in module.__all__ if inspect.ismodule(getattr(module, name))}
+    assert {f"{package}.{name}" for name in modules} <= set(PACKAGES)
+    assert {f"{package}.{name}" for name in set(module.__all__) - modules} - reference() == set()
+
+
+def test_all_that_the_reference_lists_has_a_docstring():
+    listed = {path: pkgutil.resolve_name(path) for path in reference()}
+    described = [path for path, value in listed.items() if callable(value) or isinstance(value, property)]
+    assert len(described) > 100 and [path for path in described if not listed[path].__doc__] == []
 
 
 @pytest.mark.parametrize("cls", [kerasrl.OffPolicyAgent, kerasrl.OnPolicyAgent, kerasrl.ReplayBuffer])
 def test_the_reference_has_every_method(cls):
-    missing = {}
-    for name, method in inspect.getmembers(cls, inspect.isfunction):
-        if method.__module__.startswith("kerasrl") and not (name.startswith("_") or PROTOCOL.fullmatch(name)):
-            text = entry_for(name)
-            missing[name] = "everything" if text is None else lacking(method, text)
-    assert missing
-    assert {name: what for name, what in missing.items() if what} == {}
+    ours = {name for name, method in inspect.getmembers(cls, inspect.isroutine) if is_ours(name, method)}
+    assert ours and ours - {path.rpartition(".")[2] for path in reference()} == set()
 
 
-def table_of(section):
-    lines = [line for line in SECTIONS[section].splitlines() if line.startswith("| ")]
-    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
+def is_ours(name, method):
+    is_public = not (name.startswith("_") or PROTOCOL.fullmatch(name) or name == "from_config")
+    return is_public and (getattr(method, "__module__", None) or "").startswith("kerasrl")
 
 
-@pytest.mark.parametrize("name", table_of("Defaults")[0][1:])
-def test_the_reference_has_the_true_defaults(name):
-    header, *rows = table_of("Defaults")
-    stated = {row[0]: row[header.index(name)] for row in rows}
-    agent = getattr(kerasrl, name)()
-    for base in type(agent).__mro__:
-        for arguments, default, _ in table_of(base.__name__)[1:] if base.__name__ in SECTIONS else ():
-            if default not in ("†", "None"):
-                stated |= dict.fromkeys(re.findall(r"\w+", arguments), default)
+@pytest.mark.parametrize("cls", [*AGENTS, kerasrl.Agent, kerasrl.OffPolicyAgent, kerasrl.OnPolicyAgent])
+def test_a_class_describes_each_of_its_arguments(cls):
+    names = inspect.signature(cls.__init__).parameters.keys() - {"self", "kwargs", "unknown"}
+    assert names - set(re.findall(r"^ +(\w+): ", cls.__doc__, re.MULTILINE)) == set()
+
+
+def table_of_defaults():
+    section = (ROOT / "docs" / "agents.md").read_text().partition("## Defaults")[2].partition("###")[0]
+    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in section.splitlines() if line[:2] == "| "]
+
+
+@pytest.mark.parametrize("name", table_of_defaults()[0][1:])
+def test_the_manual_has_the_true_defaults(name):
+    header, *rows = table_of_defaults()
+    stated, agent = {row[0]: row[header.index(name)] for row in rows}, getattr(kerasrl, name)()
     expected = {setting: ast.literal_eval(text) if text else None for setting, text in stated.items()}
     assert {setting: getattr(agent, setting, None) for setting in stated} == expected
+
+
+def test_the_notebook_is_the_tutorial():
+    page, notebook = (jupytext.read(ROOT / "docs" / f"tutorial.{suffix}").cells for suffix in ("md", "ipynb"))
+    assert [(cell.cell_type, cell.source) for cell in notebook] == [(cell.cell_type, cell.source) for cell in page]
+
+
+def test_the_manual_has_every_key_of_a_run():
+    text = (ROOT / "docs" / "experiments.md").read_text()
+    assert [key for key in OWN_KEYS if f"`{key}`" not in text] == []

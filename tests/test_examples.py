@@ -29,7 +29,7 @@ RUNS = {
     "pricing_ppo": ("--steps 40000", r"closes (-?\d+\.\d)% of the gap", None),
     "spread_ppo": ("--steps 4800", r"Each player scores -\d+", "spread.png"),
     "trading_compiled": ("--steps 30000", r"DQN ([+-]\d+\.\d)%, buy-and-hold ([+-]\d+\.\d)%", None),
-    "trading_dqn": ("--steps 20000", r"DQN ([+-]\d+\.\d)%, buy-and-hold ([+-]\d+\.\d)%", None),
+    "trading_dqn": ("--steps 20000", r"DQN (\S+)%, buy-and-hold (\S+)%\.\n.*Sharpe ratio of (\S+)", "trades.png"),
     "tune": ("--trials 2 --steps 2048", r"best settings are .*units.* score \d+", "runs/tuning/oracle.json"),
 }
 # What the numbers in a pattern's groups must satisfy. An example with no groups only has to run.
@@ -43,7 +43,7 @@ SCORES = {
     "custom_a2c": lambda score, random: score >= 5 * random,
     "pricing_ppo": lambda gap_closed: gap_closed >= 70,
     "trading_compiled": lambda learned, held: learned >= 2 * held > 0,
-    "trading_dqn": lambda learned, held: learned >= 2 * held > 0,
+    "trading_dqn": lambda learned, held, sharpe: learned >= 2 * held > 0 and sharpe > 1,
 }
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.toys import ROOT
+import kerasrl
+from tests.toys import AGENTS, reference
 
 ALGORITHMS = [f"kerasrl.agents.{name}" for name in ("ppo", "a2c", "impala", "dqn", "ddpg", "td3", "sac")]
 ALGORITHMS += ["kerasrl.compat._learners"]
@@ -66,7 +67,10 @@ def test_an_algorithm_touches_only_private_names_of_its_own(name):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_what_an_algorithm_takes_from_its_bases_is_in_the_reference(name):
     module = importlib.import_module(name)
-    documented = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs" / "api.md").read_text()))
+    documented = {path.rpartition(".")[2] for path in reference()}
+    # The arguments and attributes in the classes' docstrings.
+    for cls in (kerasrl.Agent, kerasrl.OffPolicyAgent, kerasrl.OnPolicyAgent, *AGENTS):
+        documented |= set(re.findall(r"^ +(\w+)(?: \(.*\))?: ", cls.__doc__, re.MULTILINE))
     taken = set()
     for cls, definition in classes_in(module).items():
         taken |= (used_by(definition) | defined_by(definition)) & inherited(getattr(module, cls), "kerasrl")

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,15 @@ DISCRETE = [kerasrl.DQN, *ON_POLICY]
 AGENTS = [*ON_POLICY, *OFF_POLICY]
 JIT_COMPILE = "auto" if os.environ.get("KERASRL_TEST_XLA") else False
 VECTOR = spaces.Box(-1, 1, (3,), np.float32)
+
+
+def reference():
+    """The full names that docs/api.md lists."""
+    names = set()
+    for path, options in re.findall(r"^::: (\S+)\n((?: .*\n)*)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE):
+        members = re.findall(r"\w+", options.partition("members:")[2])
+        names |= {path, *(f"{path}.{member}" for member in members)}
+    return names
 
 
 def action_space_for(cls):

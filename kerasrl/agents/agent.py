@@ -76,8 +76,8 @@ class Agent(keras.Model, metaclass=AgentType):
         rollout_steps: Environment steps between rounds of updates, rounded up to a multiple of the
             environments. More is faster, and acts on older weights.
         encoder: A model from the observation to features, which all default networks share.
-        hidden_units: The widths of the default networks' hidden layers. After an encoder or a CNN there
-            are none unless you ask.
+        hidden_units: The widths of the default networks' hidden layers. None is `default_hidden_units`, and no
+            layers after an encoder or a CNN.
         activation: Their activation.
         normalize_observations: Standardises Box observations, other than images, by running statistics. "all"
             also standardises images that the agent would scale, which suits small codes in a uint8 grid.
@@ -86,11 +86,22 @@ class Agent(keras.Model, metaclass=AgentType):
         extras: Entries of each step's `info` to store, and their spaces. They reach `train_step` in `data`.
         use_action_mask: "auto" uses masks if the environment gives them, True insists, False ignores them.
         seed: Covers default networks, environments, exploration and sampling. None follows
-            `keras.utils.set_random_seed`.
+            `keras.utils.set_random_seed`, which also seeds your own networks.
         name: The model's name.
+
+    Attributes:
+        presets (dict): The settings of each of the class's presets, by name.
+        envs (Environments): During `fit`, the way to its environments.
+        network (keras.Model): As are `actor`, `critic` and `encoder`, the Keras model, where the agent has it.
+        optimizer (keras.Optimizer): With several, it stands for all of them. Each also has its own name.
+        loss (object): The one given to `compile`, or None.
+        seed_generator (keras.random.SeedGenerator): For `keras.random`. Its state is saved.
+
+    The constructor's arguments are attributes too.
     """
 
     default_hidden_units: tuple[int, ...] = (64, 64)
+    """The widths for `hidden_units=None`: (256, 256) in DQN, DDPG, TD3 and SAC, and otherwise (64, 64)."""
     presets = Presets()
     # What the two families set.
     _DEFAULT_NUM_ENVS = 1
@@ -197,9 +208,11 @@ class Agent(keras.Model, metaclass=AgentType):
             optimizer: For all variables. An agent that needs several optimizers clones it.
             actor_optimizer: For the actor alone.
             critic_optimizer: For the critic alone.
-            loss: Compares value predictions with their targets, in place of the agent's own.
+            loss: Compares value predictions with their targets, in place of the agent's own: Huber for DQN, and
+                otherwise the squared error.
             metrics: Likewise, for the logs.
-            jit_compile: Whether to use XLA. "auto" does, except for the gradients of convolutions on a CPU.
+            jit_compile: Whether to use XLA. "auto" does, except for the gradients of convolutions on a CPU, and
+                under a strategy. JAX always does.
             run_eagerly: Compiles nothing, so that a breakpoint in `train_step` works.
             **other_optimizers: Any other name from `default_optimizers`, such as SAC's `entropy_optimizer`.
         """
@@ -241,13 +254,14 @@ class Agent(keras.Model, metaclass=AgentType):
             steps: This call's environment steps, summed over environments.
             epochs: By default 10. Any two of `steps`, `epochs` and `steps_per_epoch` fix the third.
             steps_per_epoch: By default 10,000, if `steps` is not given.
-            num_envs: Copies to make of an id or a function. By default 1 off-policy and 8 on-policy.
+            num_envs: Copies to make of an id or a function. By default 1 off-policy and 8 on-policy, and at least
+                `workers`.
             workers: Processes to spread those copies over. With 0 they run in this one.
             max_episode_steps: Truncates longer episodes, in validation too.
             validation_env: Like `env`. The policy is scored on it without exploring. A dict of several, by name,
                 logs `val_<name>_<key>`.
             validation_episodes: Episodes in each validation, with the same seeds each time.
-            validation_freq: Validates every so many epochs, or after the listed ones.
+            validation_freq: Validates every so many epochs, or after the listed ones, counted from 1.
             info_keys: Entries of an episode's last `info` to log. Or a dict that says of each whether an episode's
                 figure is its "last", "sum", "mean" or "max". "a.b" reads `info["a"]["b"]`.
             callbacks: Keras callbacks. They may also define `on_episode_end` and `on_env_step`.
@@ -297,7 +311,10 @@ class Agent(keras.Model, metaclass=AgentType):
         Args:
             demonstrations: A Minari dataset, or a dict of raw arrays with a row for each step: `observation`,
                 `action`, and any `action_mask`. A recurrent agent needs `terminated` or `truncated` too.
+            epochs: Passes over them.
             validation_split: The share of the last rows that only measure `val_loss`.
+            callbacks: Keras callbacks, other than `BackupAndRestore`.
+            batch_size: Steps in an update.
             learning_rate: Of an Adam of its own, which callbacks find as `agent.optimizer`.
             rehearsal_updates: For so many updates from here, training also goes on cloning, ever more weakly.
         """
@@ -460,14 +477,17 @@ class Agent(keras.Model, metaclass=AgentType):
         return self._ask(self._query("probabilities"), observation, action_mask)
 
     def summary(self, *args: object, **kwargs: object) -> None:
+        """As in Keras."""
         self._built_parts()
         super().summary(*args, **kwargs)
 
     def get_weights(self) -> list[np.ndarray]:
+        """As in Keras."""
         with self._compiler.lock:
             return super().get_weights()
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        """As in Keras. Targets and twins get theirs too."""
         with self._compiler.lock:
             super().set_weights(weights)
             self._learner.targets.set_state({})
@@ -534,7 +554,7 @@ class Agent(keras.Model, metaclass=AgentType):
     # What an algorithm overrides.
 
     def check_actions(self, actions: Actions) -> None:
-        """Refuses an action space that the algorithm cannot handle, before anything is built."""
+        """Refuses an action space that the algorithm cannot handle. `actions` is like `action_layout`."""
 
     def build_networks(self) -> None:
         """Makes networks and variables. The spaces are known by now."""
@@ -556,7 +576,10 @@ class Agent(keras.Model, metaclass=AgentType):
         raise NotImplementedError(f"{type(self).__name__} must override `policy`.")
 
     def state_value(self, observation: Nest, action_mask: Tensor | None = None) -> Tensor:
-        """The value of each of a batch of coded observations, in the units of `data["reward"]`."""
+        """The value of each of a batch of coded observations, in the units of `data["reward"]`.
+
+        A recurrent agent's also gets `state`, if it has that parameter.
+        """
         raise NotImplementedError(f"{type(self).__name__} must override `state_value`.")
 
     def initial_state(self, batch_size: int) -> Nest:
@@ -564,7 +587,7 @@ class Agent(keras.Model, metaclass=AgentType):
         return None
 
     def policy_step(self, observation: Nest, state: Nest, action_mask: Tensor | None) -> tuple[Distribution, Nest]:
-        """The distribution over actions, and the next state."""
+        """The distribution over actions, and the next state. The default calls `policy`."""
         return self.policy(observation, **without_none(action_mask=action_mask)), state
 
     def cloning_loss(self, policy: Distribution, action: Tensor) -> Tensor:
@@ -580,14 +603,18 @@ class Agent(keras.Model, metaclass=AgentType):
         return 0.0
 
     def status_logs(self) -> dict[str, float]:
-        """Logs that are read when an epoch ends, and not averaged over its updates."""
+        """Logs that are read when an epoch ends, and not averaged over its updates. It is not traced."""
         return {}
 
     # What an algorithm calls.
 
     @property
     def action_layout(self) -> Actions:
-        """How the agent holds actions."""
+        """How the agent holds actions.
+
+        It has `space`; `discrete`; `single`, true for a Discrete; `sizes`, the choices of each factor; `width`, their
+        sum or a Box's dimensions; `shape`, of one action in `data`; and `bounded`, for each dimension.
+        """
         return self._interface.actions
 
     def minimize(
@@ -624,7 +651,8 @@ class Agent(keras.Model, metaclass=AgentType):
         Args:
             width: A list gives a head for each, on the same hidden layers.
             takes_action: Makes it map `[observation, action]` for a Box.
-            share_encoder: False gives it an encoder of its own.
+            share_encoder: False gives it an encoder of its own: a new CNN, or a copy of your `encoder` with the
+                trainable weights shuffled.
         """
         widths = list(width) if isinstance(width, Sequence) else [width]
         action_width = self.action_layout.width if takes_action else 0
@@ -640,13 +668,16 @@ class Agent(keras.Model, metaclass=AgentType):
         return self._given.probe(name, getattr(self, name))
 
     def output_range(self, name: str, output: int = 0) -> Range:
-        """The values that an output of the user's model of this name can take. Files hold what was read."""
+        """The values that an output of the user's model of this name can take. Files hold what was read.
+
+        The result has the arrays `low` and `high`, and `to_unit` and `from_unit`, which map to and from [-1, 1].
+        """
         return self._given.output_range(name, getattr(self, name), output)
 
     def call_network(
         self, network: keras.Model, observation: Nest, action: Tensor | None = None, *, training: bool = False
     ) -> Nest:
-        """Calls a network, a target or a twin with its inputs in the order and shape that it declares."""
+        """Calls a network, a target or a twin with its inputs in the order and shape that it declares. Gives float32."""
         return self._given.call(network, observation, action, training)
 
     def encode(self, observations: Nest) -> Nest:

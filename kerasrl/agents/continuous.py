@@ -20,6 +20,7 @@ from kerasrl.ops import Distribution
 class ContinuousAgent(OffPolicyAgent):
     default_hidden_units = (256, 256)
     has_twin_critic = True
+    """Whether there are two critics."""
 
     @takes_every_setting
     def __init__(self, *, actor: keras.Model | None = None, critic: keras.Model | None = None, **kwargs: Any) -> None:
@@ -56,17 +57,21 @@ class ContinuousAgent(OffPolicyAgent):
         self._critics, self._target_critics = critics, [self.add_target(critic) for critic in critics]
 
     def actor_only_variables(self) -> list[keras.Variable]:
-        """A shared encoder learns from the critics alone: the actor's loss would bend it to flatter the actor."""
+        """The actor's trainable variables, without those that it shares with the critic.
+
+        A shared encoder learns from the critics alone: the actor's loss would bend it to flatter the actor.
+        """
         shared = {id(variable) for variable in self.critic.variables}
         return [variable for variable in self.actor.trainable_variables if id(variable) not in shared]
 
     def lowest_value(self, observation: Nest, action: Tensor, *, target: bool = False) -> Tensor:
-        """Of the critics, or of their targets."""
+        """The lowest of the critics' values, or of their targets'."""
         critics = self._target_critics if target else self._critics
         values = [self.value_by(critic, observation, action) for critic in critics]
         return values[0] if len(values) == 1 else ops.minimum(*values)
 
     def value_by(self, critic: keras.Model, observation: Nest, action: Tensor, *, training: bool = False) -> Tensor:
+        """One critic's values."""
         return flat(self.call_network(critic, observation, action, training=training))[:, 0]
 
     def normal_like(self, action: Tensor) -> Tensor:
@@ -75,7 +80,10 @@ class ContinuousAgent(OffPolicyAgent):
         return keras.random.normal((replicas, *action.shape), dtype="float32", seed=self.seed_generator)[index]
 
     def fit_critics(self, data: Batch, next_value: Tensor) -> Logs:
-        """One update of the critics, towards the reward plus the discounted `next_value`."""
+        """One update of the critics, towards the reward plus the discounted `next_value`.
+
+        Returns `critic_loss`, `q_value` and `priority`.
+        """
         target = data["reward"] + data["discount"] * next_value
 
         def critic_loss() -> tuple[Tensor, Tensor]:

@@ -31,8 +31,11 @@ class DDPG(ContinuousAgent):
         actor: From the observation to the action. The range of its last activation is mapped onto the
             Box, and a linear output is squashed by tanh.
         critic: From `[observation, action]` to a value, with the action in the actor's range.
-        noise: A `GaussianNoise` or an `OrnsteinUhlenbeckNoise`.
+        noise: A `GaussianNoise` or an `OrnsteinUhlenbeckNoise`. By default `GaussianNoise(0.1)`.
         **kwargs: See `OffPolicyAgent`.
+
+    Attributes:
+        target_actor (keras.Model): The slow copy of `actor`.
     """
 
     has_twin_critic = False
@@ -87,7 +90,7 @@ class DDPG(ContinuousAgent):
         return ops.where(bounded, action, ops.tanh(action))
 
     def actor_range(self) -> Range:
-        """Of `action_by`. Critics take actions in it."""
+        """The range of `action_by`. Critics take actions in it."""
         return self._read_range().where_bounded()
 
     def _read_range(self) -> Range:

@@ -57,6 +57,9 @@ class DQN(OffPolicyAgent):
         conservative_weight: For learning from logged data: pushes down the values of actions that the
             data does not hold (CQL; Kumar et al., arXiv:2006.04779). 1 is a good start.
         **kwargs: See `OffPolicyAgent`.
+
+    Attributes:
+        target_network (keras.Model): The slow copy of `network`.
     """
 
     default_hidden_units = (256, 256)

@@ -51,6 +51,9 @@ class OffPolicyAgent(Agent):
             trains it. A batch's steps then come in sequences.
         sequence_length: The steps in each. By default 16.
         burn_in: Steps before a sequence that only bring its stored state up to date. By default 8.
+
+    Attributes:
+        recurrent_network (keras.Model): What `recurrent_units` adds.
     """
 
     replay = Setting(_check_replay, fixed=True)
@@ -91,7 +94,7 @@ class OffPolicyAgent(Agent):
         self._recall: Recall | None = None
 
     def sample_batch(self) -> Batch:
-        """One batch of raw arrays to learn from. Override it to choose with `replay.get`, or to add keys."""
+        """`batch_size` raw rows to learn from. Override it to choose with `replay.get`, or to add keys. Not traced."""
         return self.replay.sample(self.batch_size)
 
     def prepare_batch(self, data: Batch) -> Batch:

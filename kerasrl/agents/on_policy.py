@@ -42,10 +42,13 @@ class OnPolicyAgent(Agent):
         gae_lambda: 0 is one-step TD, and 1 is the whole return.
         entropy_weight: The bonus for an undecided policy. A number or a schedule.
         critic_weight: The critic's share of the loss.
+
+    Attributes:
+        log_stddev (keras.Variable): Behind the deviation of Box actions.
     """
 
-    # True needs the attributes `unroll_length` and `actor_timeout`, and leaves the targets to `compute_losses`.
     learns_from_unrolls = False
+    """True collects as IMPALA does, needs the attributes `unroll_length` and `actor_timeout`, and adds no advantages."""
     _DEFAULT_NUM_ENVS = 8
     _ON_POLICY = True
 
@@ -103,7 +106,7 @@ class OnPolicyAgent(Agent):
 
     @property
     def policy_variables(self) -> list[keras.Variable]:
-        """The trainable variables of the actor and the critic."""
+        """The trainable variables of the actor and the critic, which `train_step` trains. Override it to add more."""
         models = [model for model in (self.network, self.actor, self.critic, self._central) if model is not None]
         variables = [variable for model in models for variable in model.trainable_variables]
         variables += [self.log_stddev] if not self.action_layout.discrete and self.log_stddev.trainable else []

@@ -39,6 +39,10 @@ class SAC(ContinuousAgent):
         entropy_weight: The temperature: a number, a schedule, or "auto" to learn the one that holds the
             entropy at -1 for each action dimension. Its present value is in the logs.
         **kwargs: See `OffPolicyAgent`.
+
+    Attributes:
+        twin_critic (keras.Model): The second critic.
+        log_entropy_weight (keras.Variable): Behind the learned temperature.
     """
 
     entropy_weight = Scheduled(_entropy_weight)

@@ -32,10 +32,13 @@ class TD3(DDPG):
     Args:
         policy_delay: Critic updates for each update of the actor and the targets.
         target_noise: The standard deviation of the noise on the target action, in [-1, 1] units. A
-            number or a schedule.
+            number or a schedule. The noise is clipped at 2.5 deviations.
         cloning_weight: For learning from logged data: keeps the actor near the data's actions (TD3+BC;
             Fujimoto and Gu, arXiv:2106.06860). The paper's setting is 0.4.
         **kwargs: See `DDPG`.
+
+    Attributes:
+        twin_critic (keras.Model): The second critic.
     """
 
     has_twin_critic = True

@@ -66,6 +66,7 @@ class Team(keras.Model):
 
     @property
     def agents(self) -> Mapping[str, Any]:
+        """The members, by name."""
         return self._members
 
     @property
@@ -85,7 +86,8 @@ class Team(keras.Model):
 
         Args:
             optimizer: A copy of it replaces each agent's.
-            jit_compile, run_eagerly: Set for every agent.
+            jit_compile: Set for every agent.
+            run_eagerly: Likewise.
         """
         shared = None if optimizer is None else as_optimizer("optimizer", optimizer)
         for agent in self._agents.values():
@@ -197,9 +199,11 @@ class Team(keras.Model):
             self.compile()
 
     def get_weights(self) -> list[np.ndarray]:
+        """Of each agent in turn."""
         return [weight for agent in self._agents.values() for weight in agent.get_weights()]
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        """Of each agent in turn."""
         if len(weights) != len(self.weights):
             raise ValueError(f"Expected {len(self.weights)} weights, as from `get_weights`. Received: {len(weights)}.")
         start = 0
@@ -208,6 +212,7 @@ class Team(keras.Model):
             start += len(agent.weights)
 
     def summary(self, *args: object, **kwargs: object) -> None:
+        """Of each agent in turn."""
         for agent in self._agents.values():
             agent.summary(*args, **kwargs)
 

@@ -35,7 +35,8 @@ class TensorEnv:
     ```
 
     Attributes:
-        observation_space, action_space: Of one copy.
+        observation_space: Of one copy.
+        action_space: Likewise.
         max_episode_steps: Truncates longer episodes. None lets them run on.
     """
 

@@ -35,6 +35,7 @@ class ReplayBuffer:
     """Holds an off-policy agent's latest steps, and draws batches from them uniformly.
 
     Observations are stored raw and once, also the frames of a stack. Memory is taken as the buffer fills.
+    `len(replay)` counts the steps held.
 
     Example:
 
@@ -106,6 +107,7 @@ class ReplayBuffer:
         return cls(**config)
 
     def make_store(self, interface: Interface, extras: Extras) -> Store:
+        """Makes the storage. The agent calls it when it is built, so you need not."""
         return Store(self.capacity, interface, extras)
 
     def _filled(self) -> tuple[Store, Owner]:

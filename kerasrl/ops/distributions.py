@@ -22,18 +22,23 @@ class Distribution:
     """What `Agent.policy` returns. Acting needs `mode` and `sample`; on-policy learning, all but the last."""
 
     def mode(self) -> Tensor:
+        """The deterministic action."""
         raise NotImplementedError
 
     def sample(self, noise: Tensor) -> Tensor:
+        """A draw, made from the caller's noise: standard Gumbel for discrete actions, and otherwise standard normal."""
         raise NotImplementedError
 
     def log_prob(self, action: Tensor) -> Tensor:
+        """Of each action. `EpsilonGreedy` and `SquashedNormal` lack it."""
         raise NotImplementedError
 
     def entropy(self) -> Tensor:
+        """Of each row. `EpsilonGreedy` and `SquashedNormal` lack it."""
         raise NotImplementedError
 
     def probabilities(self) -> Tensor:
+        """Of each choice, for the distributions that have choices."""
         raise NotImplementedError
 
 
@@ -189,6 +194,7 @@ class SquashedNormal(Distribution):
         return self.sample_with_log_prob(noise)[0]
 
     def sample_with_log_prob(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """A draw, and its log-probability."""
         draw = self._mean + ops.exp(self._log_stddev) * noise
         # log(1 - tanh(draw)^2), in a form that stays finite where tanh saturates.
         log_slope = 2 * (math.log(2) - draw - ops.softplus(-2 * draw))
