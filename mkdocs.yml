@@ -30,6 +30,8 @@ plugins:
             show_bases: false
             merge_init_into_class: true
             separate_signature: true
+            # `actor` and `critic` reach a base class through **kwargs.
+            docstring_options: {warn_unknown_params: false}
             docstring_section_style: list
 nav:
   - Start: [index.md, tutorial.md, quickstart.md, agents.md, environments.md, experiments.md]

@@ -48,8 +48,11 @@ def scores() -> None:
     for row in map(json.loads, (HERE / "results" / "scores.jsonl").read_text().splitlines()):
         runs.setdefault((row["suite"], row["task"], row["backend"]), {})[row["seed"]] = row
     for (suite, name, backend), seeds in sorted(runs.items()):
-        found = [seeds[seed]["score"] for seed in sorted(seeds)]
-        print(f"| {suite} | {name} | {backend} | {', '.join(f'{x:,.0f}' for x in found)} | {np.mean(found):,.1f} |")
+        cells = [suite, name, backend]
+        for key in ("steps", "last", "best"):
+            if found := [seeds[seed][key] for seed in sorted(seeds) if key in seeds[seed]]:
+                cells.append(f"{key} {np.mean(found):,.2f} ({', '.join(f'{x:,.0f}' for x in found)})")
+        print("|", " | ".join(cells), "|")
     shown = [(suite, name) for suite in ("published", "memory") for name in suites[suite]]
     figure, panels = pyplot.subplots(-(-len(shown) // 4), 4, figsize=(12, 7), layout="constrained")
     for (suite, name), panel in zip(shown, panels.ravel()):

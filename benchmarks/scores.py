@@ -1,73 +1,56 @@
-"""Trains agents on standard tasks, and scores them against the targets in scores.toml.
+"""Trains agents on standard tasks with `kerasrl train`, and scores them against the targets in scores.toml.
 
     python benchmarks/scores.py defaults
     python benchmarks/scores.py defaults --compiled    # CartPole and Pendulum, trained as TensorEnvs
     python benchmarks/scores.py published --only ppo-hopper --seeds 0
+    python benchmarks/scores.py minutes                # on one core
+    python benchmarks/scores.py minutes --peers        # the same tasks in Stable-Baselines3 or SBX
 
-Each run keeps its best validation weights, and is then scored on 20 episodes with seeds that validation
-did not use. Results are added to a JSON-lines file, which `plots.py` reads.
+The same command resumes. Results are added to a JSON-lines file, which `plots.py` reads.
 """
 
 import argparse
 import json
+import os
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import keras
 import numpy as np
-import twins
+import peers
 
 import kerasrl
+from kerasrl.commands import names
+from kerasrl.commands.folder import SeedFolder
+from kerasrl.commands.settings import make_experiment
+from kerasrl.commands.train import train
 
 HERE = Path(__file__).parent
-EVALUATION_SEED = 10_000
-TWINS = {"CartPole-v1": twins.CartPole, "Pendulum-v1": twins.Pendulum}
+TWINS = {"CartPole-v1": "twins:CartPole", "Pendulum-v1": "twins:Pendulum"}
 
 
-def make_env(name: str) -> gymnasium.Env:
-    if name == "CartPoleNoVelocity":
-        space = gymnasium.spaces.Box(-5, 5, (2,), np.float32)
-        return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), lambda o: o[::2], space)
-    if name.startswith("MinAtar") and name not in gymnasium.registry:
-        import minatar.gym
-
-        minatar.gym.register_envs()
-    return gymnasium.make(name)
-
-
-def run(task: dict[str, Any], seed: int, compiled: bool) -> dict[str, Any]:
-    agent = getattr(kerasrl, task["class"])(seed=seed, **task.get("agent", {}))
-    rate = task.get("learning_rate")
-    agent.compile(rate and keras.optimizers.Adam(rate, epsilon=1e-5, global_clipnorm=0.5))
-    limit = task.get("max_episode_steps")
-    make = TWINS[task["env"]] if compiled else lambda: make_env(task["env"])
-    history = agent.fit(
-        make,
+def run(task: dict[str, Any], seeds: list[int], out: Path, compiled: bool) -> Iterator[dict[str, Any]]:
+    settings = {key: value for key, value in task.items() if key not in ("target", "published", "peer")}
+    env = TWINS[task["env"]] if compiled else task["env"]
+    if env.startswith(("twins:", "tasks:")):
+        env = str(HERE / env.replace(":", ".py:"))
+    experiment = make_experiment({"validation_episodes": 20, **settings, "env": env, "seeds": seeds, "out": str(out)})
+    if experiment.run.steps:
         # `fit` ends on a whole cycle, which must not pass the budget.
-        task["steps"] // agent.rollout_steps * agent.rollout_steps,
-        epochs=task.get("epochs", 20),
-        num_envs=task.get("num_envs"),
-        workers=task.get("workers", 0),
-        max_episode_steps=limit,
-        validation_env=make,
-        validation_episodes=20,
-        callbacks=[
-            kerasrl.callbacks.StopAt("val_episode_return", task["stop"]),
-            keras.callbacks.EarlyStopping("val_episode_return", patience=10**6, restore_best_weights=True),
-        ],
-        verbose=0,
-    ).history
-    result = agent.evaluate(make_env(task["env"]), 20, max_episode_steps=limit, seed=EVALUATION_SEED, verbose=0)
-    curve = [[steps, round(score, 1)] for steps, score in zip(history["steps"], history["val_episode_return"])]
-    found = {"score": round(result["episode_return"], 1), "steps": agent.steps, "curve": curve}
-    if compiled:
-        # Over more episodes, since the two draw different starts.
-        envs = {"on_twin": make(), "on_gymnasium": gymnasium.make_vec(task["env"], 50, "sync")}
-        for key, env in envs.items():
-            found[key] = round(agent.evaluate(env, 200, seed=EVALUATION_SEED, verbose=0)["episode_return"], 1)
-    return found
+        experiment.run.steps -= experiment.run.steps % experiment.run.make_agent(0).rollout_steps
+    for result in train(experiment):
+        folder = SeedFolder(out / f"seed-{result['seed']}")
+        curve = [[int(row["steps"]), round(row["val_episode_return"], 1)] for row in folder.read_log()]
+        found = {**result, "curve": curve}
+        if compiled:
+            # Over more episodes, since the two draw different starts.
+            agent = kerasrl.load_agent(folder.best)
+            envs = {"on_twin": names.environment(env), "on_gymnasium": gymnasium.make_vec(task["env"], 50, "sync")}
+            found |= {key: agent.evaluate(e, 200, seed=10_000, verbose=0)["episode_return"] for key, e in envs.items()}
+        yield found
 
 
 def main() -> None:
@@ -77,24 +60,31 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="TASK")
     parser.add_argument("--seeds", nargs="+", type=int, help="by default 0 to 4 for defaults, and else 0 to 2")
     parser.add_argument("--compiled", action="store_true", help="trains on twins, and scores on Gymnasium's own")
+    parser.add_argument("--peers", action="store_true", help="trains each task's peer instead")
+    parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
     parser.add_argument("--output", type=Path, default=HERE / "results" / "scores.jsonl")
     args = parser.parse_args()
     if unknown := set(args.only or ()) - set(suites[args.suite]):
         parser.error(f"no such task: {', '.join(unknown)}")
+    suite = "compiled" if args.compiled else "peers" if args.peers else args.suite
+    backend = keras.backend.backend()
     for name in args.only or suites[args.suite]:
         task, scores = suites[args.suite][name], []
-        if args.compiled and (task["env"] not in TWINS or task.get("workers")):
+        if (args.compiled and (task["env"] not in TWINS or task.get("workers"))) or (args.peers and "peer" not in task):
             continue
-        for seed in args.seeds or range(task.get("seeds", 5 if args.suite == "defaults" else 3)):
-            result = run(task, seed, args.compiled)
-            scores.append(result["score"])
-            print(f"{name}, seed {seed}: {scores[-1]} after {result['steps']:,} steps", flush=True)
-            suite = "compiled" if args.compiled else args.suite
-            row = {"suite": suite, "task": name, "seed": seed, "backend": keras.backend.backend(), **result}
+        if "minutes" in task:
+            # The processes that train inherit it.
+            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        seeds = args.seeds or list(range(task.get("seeds", 5 if args.suite == "defaults" else 3)))
+        out = args.runs / suite / f"{name}-{backend}"
+        for result in (
+            peers.run(task["env"], task["peer"], seeds) if args.peers else run(task, seeds, out, args.compiled)
+        ):
+            scores.append(result["best" if "stop_at" in task else "last"])
+            row = {key: round(value, 2) if isinstance(value, float) else value for key, value in result.items()}
             with args.output.open("a") as file:
-                print(json.dumps(row), file=file)
-        reached = sum(score >= task["target"] for score in scores)
-        print(f"{name}: mean {np.mean(scores):.1f}; {reached} of {len(scores)} reach {task['target']}", flush=True)
+                print(json.dumps({"suite": suite, "task": name, "backend": backend, **row}), file=file)
+        print(f"{name}: {np.round(scores, 2)}, mean {np.mean(scores):.2f}, target {task.get('target')}", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,5 @@ def on_files(files, config):
 
 def on_page_markdown(markdown, **_):
     markdown = re.sub(r"\]\((\.\./|docs/)", "](", markdown).replace("](CONTRIBUTING.md", "](contributing.md")
-    return re.sub(r"\]\(examples/(\w+)\.py\)", r"](examples/\1.md)", markdown).replace(
-        "](examples)", "](examples/index.md)"
-    )
+    markdown = markdown.replace("](examples)", "](examples/index.md)")
+    return re.sub(r"\]\(examples/(\w+)\.py\)", r"](examples/\1.md)", markdown)

@@ -60,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--play", action="store_true")
     parser.add_argument("--file", default="connect_four.keras")
-    parser.add_argument("--steps", type=int, default=800_000)
+    parser.add_argument("--steps", type=int, default=500_000)
     parser.add_argument("--games", type=int, default=1000, help="against random play, after training")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

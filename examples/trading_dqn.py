@@ -209,9 +209,7 @@ def main():
     steps = agent.collect(Trading(test), 1, info_keys=["trades", "price"])
     held = 100 * np.log(test[-1, -1] / test[WINDOW - 1, -1]) - 2 * FEE
     print(f"Log return on {len(test)} unseen bars: DQN {steps['reward'].sum():+.1f}%, buy-and-hold {held:+.1f}%.")
-    print(
-        f"The agent made {steps['trades'][-1]} trades, with a Sharpe ratio of {sharpe_ratio(steps):.2f} if bars are days."
-    )
+    print(f"It made {steps['trades'][-1]} trades, with a Sharpe ratio of {sharpe_ratio(steps):.2f} if bars are days.")
     try:
         draw_trades(steps, "trades.png")
         print("They are drawn in trades.png.")

@@ -677,7 +677,7 @@ class Agent(keras.Model, metaclass=AgentType):
     def call_network(
         self, network: keras.Model, observation: Nest, action: Tensor | None = None, *, training: bool = False
     ) -> Nest:
-        """Calls a network, a target or a twin with its inputs in the order and shape that it declares. Gives float32."""
+        """Calls a network, a target or a twin with inputs in the order and shape that it declares. Gives float32."""
         return self._given.call(network, observation, action, training)
 
     def encode(self, observations: Nest) -> Nest:

@@ -28,9 +28,9 @@ class DDPG(ContinuousAgent):
     ```
 
     Args:
-        actor: From the observation to the action. The range of its last activation is mapped onto the
-            Box, and a linear output is squashed by tanh.
-        critic: From `[observation, action]` to a value, with the action in the actor's range.
+        actor (keras.Model | None): From the observation to the action. The range of its last activation is mapped
+            onto the Box, and a linear output is squashed by tanh.
+        critic (keras.Model | None): From `[observation, action]` to a value, with the action in the actor's range.
         noise: A `GaussianNoise` or an `OrnsteinUhlenbeckNoise`. By default `GaussianNoise(0.1)`.
         **kwargs: See `OffPolicyAgent`.
 

@@ -48,7 +48,7 @@ class OnPolicyAgent(Agent):
     """
 
     learns_from_unrolls = False
-    """True collects as IMPALA does, needs the attributes `unroll_length` and `actor_timeout`, and adds no advantages."""
+    """True collects as IMPALA does, and adds no advantages. The agent needs `unroll_length` and `actor_timeout`."""
     _DEFAULT_NUM_ENVS = 8
     _ON_POLICY = True
 

@@ -34,8 +34,9 @@ class SAC(ContinuousAgent):
     ```
 
     Args:
-        actor: From the observation to `[mean, log_std]`, as two outputs or side by side in one, before tanh.
-        critic: From `[observation, action]` to a value, with the action in [-1, 1].
+        actor (keras.Model | None): From the observation to `[mean, log_std]`, as two outputs or side by side in one,
+            before tanh.
+        critic (keras.Model | None): From `[observation, action]` to a value, with the action in [-1, 1].
         entropy_weight: The temperature: a number, a schedule, or "auto" to learn the one that holds the
             entropy at -1 for each action dimension. Its present value is in the logs.
         **kwargs: See `OffPolicyAgent`.
