@@ -85,7 +85,7 @@ def fetch_reach() -> gymnasium.Env:
 def reach(seed: int) -> str:
     options = {"hidden_units": (64, 64), "gamma": 0.9, "batch_size": 128, "normalize_observations": True, "seed": seed}
     make_agent = functools.partial(kerasrl.SAC, entropy_weight=0.01, rollout_steps=64, **options)
-    return with_and_without_hindsight(make_agent, fetch_reach, 6_000, "is_success")
+    return with_and_without_hindsight(make_agent, fetch_reach, 3_000, "is_success")
 
 
 def without_velocities(name: str) -> gymnasium.Env:

@@ -20,14 +20,16 @@ from kerasrl.envs import Versus
 
 def train(steps: int, seed: int) -> kerasrl.PPO:
     board, mask = keras.Input((6, 7, 2), name="observation"), keras.Input((7,), name="action_mask")
-    lines = keras.layers.Conv2D(48, 4, padding="same", activation="relu")(board)
-    features = keras.layers.Dense(64, activation="relu")(keras.layers.Flatten()(lines))
+    lines = keras.layers.Conv2D(64, 4, padding="same", activation="relu")(board)
+    lines = keras.layers.Conv2D(16, 1, activation="relu")(lines)
+    features = keras.layers.Dense(128, activation="relu")(keras.layers.Flatten()(lines))
     encoder = keras.Model({"observation": board, "action_mask": mask}, keras.layers.Concatenate()([features, mask]))
-    agent = kerasrl.PPO(encoder=encoder, gamma=0.9, gae_lambda=0.8, update_epochs=4, entropy_weight=0.05, seed=seed)
+    agent = kerasrl.PPO(encoder=encoder, gamma=0.85, gae_lambda=0.7, update_epochs=4, entropy_weight=0.15, seed=seed)
     rate = kerasrl.BySteps(keras.optimizers.schedules.PolynomialDecay(2e-3, steps, 2e-4))
     agent.compile(keras.optimizers.Adam(rate, global_clipnorm=0.5))
-    game = Versus(connect_four_v3.env, kerasrl.SelfPlay(pool_size=8, period=20_000))
-    agent.fit(game, steps, num_envs=64, validation_env=Versus(connect_four_v3.env, "random"), validation_episodes=50)
+    # Its wrappers only check what the masks rule out, and take much of the time.
+    game = Versus(connect_four_v3.raw_env, kerasrl.SelfPlay(pool_size=4, period=40_000))
+    agent.fit(game, steps, num_envs=128, validation_env=Versus(connect_four_v3.env, "random"), validation_episodes=50)
     return agent
 
 
@@ -60,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--play", action="store_true")
     parser.add_argument("--file", default="connect_four.keras")
-    parser.add_argument("--steps", type=int, default=500_000)
+    parser.add_argument("--steps", type=int, default=600_000)
     parser.add_argument("--games", type=int, default=1000, help="against random play, after training")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

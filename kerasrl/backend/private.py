@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from kerasrl._types import Nest, Tensor
+from kerasrl.backend.newer import ScheduleFreeAdamW
 
 DirectCall = Callable[[Sequence[np.ndarray]], list[Tensor]]
 
@@ -160,7 +161,7 @@ def averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Var
 
 def schedule_free_copies(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
     """Each variable, with the copy that `ScheduleFreeAdamW` made of it when it was built."""
-    slots = getattr(optimizer, "_momentums", ()) if isinstance(optimizer, keras.optimizers.ScheduleFreeAdamW) else ()
+    slots = getattr(optimizer, "_momentums", ()) if isinstance(optimizer, ScheduleFreeAdamW) else ()
     return [(variable, slot) for variable, slot in zip(trained_by(optimizer), slots) if slot is not None]
 
 

@@ -53,7 +53,9 @@ def from_config(config: Config) -> spaces.Space:
         shape, dtype = tuple(config["shape"]), config["dtype"]
         return spaces.Box(np.full(shape, config["low"], dtype), np.full(shape, config["high"], dtype), shape, dtype)
     if kind == "Discrete":
-        return spaces.Discrete(config["n"], start=config["start"], dtype=config["dtype"])
+        # Gymnasium 1.2.1 has only int64, and no such argument.
+        other = {} if config["dtype"] == "int64" else {"dtype": config["dtype"]}
+        return spaces.Discrete(config["n"], start=config["start"], **other)
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(config["nvec"], config["dtype"], start=config["start"])
     if kind == "MultiBinary":

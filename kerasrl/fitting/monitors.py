@@ -12,11 +12,11 @@ from keras.callbacks import (
     EarlyStopping,
     History,
     ModelCheckpoint,
-    OrbaxCheckpoint,
     ReduceLROnPlateau,
 )
 
 from kerasrl.backend import private
+from kerasrl.backend.newer import OrbaxCheckpoint
 from kerasrl.callbacks import RecordVideo, StopAt, TensorBoard
 from kerasrl.fitting.averages import SwapAverages
 from kerasrl.fitting.logs import Measured

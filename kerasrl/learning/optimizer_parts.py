@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import keras
-from keras.optimizers import LossScaleOptimizer, MultiOptimizer, Optimizer, OptimizerMap
+from keras.optimizers import LossScaleOptimizer, Optimizer
 
 from kerasrl.backend import private
+from kerasrl.backend.newer import MultiOptimizer, OptimizerMap
 
 
 def unscaled(optimizer: Optimizer) -> Optimizer:

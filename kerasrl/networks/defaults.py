@@ -10,6 +10,7 @@ import numpy as np
 from keras import layers, ops
 
 from kerasrl._types import Nest, Tensor
+from kerasrl.backend.newer import with_all_inputs
 from kerasrl.envs.observations import Leaf
 from kerasrl.networks.encoders import convolve, wants_convolution
 from kerasrl.networks.normalizers import ObservationCoder, coded_shape, one_hot, pixel_scale
@@ -152,7 +153,7 @@ def functional(inputs: Nest, outputs: Nest, name: str | None) -> keras.Model:
     with warnings.catch_warnings():
         # Inputs are named by their whole path, since a bare key could clash with a layer's name.
         warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
-        return keras.Model(inputs, outputs, name=name)
+        return keras.Model(inputs, with_all_inputs(outputs, inputs), name=name)
 
 
 class _OneHot(keras.Layer):

@@ -1,7 +1,7 @@
 """Writes and opens `.keras` and `.weights.h5` files: Keras's own formats, with a replay added.
 
-Keras's part passes through memory. The replay never does, and is kept from Keras, which would copy it to
-the temporary folder. It is a group of a `.weights.h5` file, and an asset of a `.keras` file.
+Keras's part is small, and may be copied. The replay is never held in memory, and is kept from Keras, which would
+copy it to the temporary folder. It is a group of a `.weights.h5` file, and an asset of a `.keras` file.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import h5py
 import keras
 
 from kerasrl.backend import private
-from kerasrl.saving import files, hdf5, state
+from kerasrl.saving import files, hdf5, staging, state
 from kerasrl.saving.errors import DamagedFile
 from kerasrl.saving.replay_file import GROUP
 
@@ -108,13 +108,14 @@ class Contents:
     def load_model(self, custom_objects: object, **options: object) -> keras.Model:
         """The model of a `.keras` file, without its replay."""
         assert self._archive is not None
-        with io.BytesIO() as memory, blame(self.path):
-            with zipfile.ZipFile(memory, "w") as copy:
+        # On a disk, since Keras 3.13 opens no buffer.
+        with staging.folder() as stage, blame(self.path):
+            with zipfile.ZipFile(stage / "model.keras", "w") as copy:
                 for name in self._archive.namelist():
                     if name != _REPLAY_MEMBER:
                         copy.writestr(name, self._archive.read(name))
             with _without_replay():
-                return keras.saving.load_model(memory, custom_objects, **options)
+                return keras.saving.load_model(stage / "model.keras", custom_objects, **options)
 
 
 @contextlib.contextmanager

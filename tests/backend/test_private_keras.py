@@ -3,11 +3,13 @@
 import re
 
 import keras
+import pytest
 from keras import optimizers
 
 from kerasrl.backend import private
 
 
+@pytest.mark.skipif(not hasattr(optimizers, "ScheduleFreeAdamW"), reason="needs a newer Keras")
 def test_trained_variables_and_their_copies():
     variable, optimizer = keras.Variable(2.0), optimizers.ScheduleFreeAdamW(use_ema=True)
     optimizer.build([variable])
@@ -18,6 +20,7 @@ def test_trained_variables_and_their_copies():
     assert variable.numpy() == 5
 
 
+@pytest.mark.skipif(not hasattr(optimizers, "MultiOptimizer"), reason="needs a newer Keras")
 def test_optimizer_map():
     choose = optimizers.OptimizerMap(optimizers.SGD())
     assert private.optimizer_map(optimizers.MultiOptimizer(choose)) is choose

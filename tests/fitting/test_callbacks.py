@@ -79,7 +79,9 @@ def test_tensorboard(tmp_path):
     scored(agent, [4, 7], callbacks.TensorBoard(tmp_path, histogram_freq=1))
     runs = {name: EventAccumulator(str(tmp_path / name), {"tensors": 0}).Reload() for name in ("train", "validation")}
     tags = {name: run.Tags()["tensors"] + run.Tags()["scalars"] for name, run in runs.items()}
-    assert {"epoch_episode_return", "epoch_critic_loss", "epoch_learning_rate_actor"} <= set(tags["train"])
+    assert {"epoch_episode_return", "epoch_critic_loss"} <= set(tags["train"])
+    # Only a Keras that knows of several optimizers logs their rates.
+    assert ("epoch_learning_rate_actor" in tags["train"]) == hasattr(keras.optimizers, "MultiOptimizer")
     assert "epoch_episode_return" in tags["validation"]
 
 
