@@ -20,6 +20,8 @@ def test_every_preset_makes_a_compiled_agent(cls):
         assert name in ("fast", "frugal", *gymnasium.registry) or name.startswith("MinAtar/")
         agent = cls.from_preset(name)
         assert type(agent) is cls and agent.compiled
+        # Or `learning_rate` would lose the other settings of the agent's own optimizer.
+        assert "optimizer" in settings
         for key, value in settings.items():
             assert isinstance(value, dict) or np.array_equal(getattr(agent, key), value)
 
