@@ -101,6 +101,11 @@ def test_fits_give_the_run_of_one_process_and_load_no_keras(on_cluster):
         assert_same_weights(near, far)
     assert far.evaluate(env, 3, info_keys=["pid"], verbose=0)["pid"] > 0
 
+    seen = []
+    reader = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(far.envs.get_attr("action_space")))
+    fit(far, env, callbacks=[reader])
+    assert seen == [(env.single_action_space,) * 3] * 2
+
     meddler = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: far.evaluate(env))
     with pytest.raises(ValueError, match="in use by a `fit`"):
         fit(far, env, callbacks=[meddler])
