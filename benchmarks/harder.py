@@ -1,4 +1,4 @@
-"""Scores with nested actions, goals, hidden state and demonstrations. Each is of the last weights.
+"""Scores with nested actions, goals, hidden state and demonstrations. Each is of the last weights, unless it says.
 
 pip install ".[benchmarks]" mujoco==3.3.7  # FetchReach does not start in MuJoCo 3.17 or 4.
 python benchmarks/harder.py pricing bits --seeds 0 1 2
@@ -7,6 +7,7 @@ python benchmarks/harder.py pricing bits --seeds 0 1 2
 import argparse
 import functools
 import runpy
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -101,9 +102,11 @@ def with_and_without_memory(make_agent: Callable[..., kerasrl.Agent], memory: di
         agent = make_agent(**options)
         rate = kerasrl.BySteps(keras.optimizers.schedules.PolynomialDecay(2e-3, steps, 0))
         agent.compile(keras.optimizers.Adam(rate, global_clipnorm=10))
-        agent.fit(env, steps, num_envs=8, verbose=0)
-        scores.append(score(agent, env))
-    return f"{scores[0]:.4g}, and {scores[1]:.4g} without recurrence"
+        with tempfile.TemporaryDirectory() as folder:
+            best = keras.callbacks.ModelCheckpoint(f"{folder}/best.keras", "val_episode_return", save_best_only=True)
+            agent.fit(env, steps, epochs=20, num_envs=8, validation_env=env, callbacks=[best], verbose=0)
+            scores.append(f"last {score(agent, env):.4g}, best {score(kerasrl.load_agent(best.filepath), env):.4g}")
+    return f"{scores[0]}; without recurrence {scores[1]}"
 
 
 def cartpole(seed: int) -> str:
@@ -175,7 +178,8 @@ def lander_agent(seed: int) -> kerasrl.PPO:
 def lander(seed: int) -> str:
     demonstrations, expert = lander_demonstrations()
     agent = lander_agent(seed)
-    agent.imitate(demonstrations, 50, verbose=0)
+    decay = keras.callbacks.LearningRateScheduler(lambda epoch: 3e-3 * (1 - epoch / 400))
+    agent.imitate(demonstrations, 400, callbacks=[decay], batch_size=128, verbose=0)
     cloned = score(agent, "LunarLander-v3")
     validation = {"validation_env": "LunarLander-v3", "validation_episodes": 20}
     logs = agent.fit("LunarLander-v3", 300_000, epochs=15, num_envs=16, verbose=0, **validation).history
