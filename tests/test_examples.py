@@ -62,6 +62,7 @@ def run(tmp_path, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+@pytest.mark.slow
 def test_a_short_run(name, run, tmp_path, monkeypatch):
     arguments, printed, written = RUNS[name]
     found = re.search(printed, run(name, arguments))

@@ -96,6 +96,7 @@ def is_gone(pid):
 
 @pytest.mark.tensorflow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_run_that_is_killed_twice_finishes_and_keeps_its_settings(tmp_path, capsys):
     (tmp_path / "run.toml").write_text(FILE)
     words, out = ["train", "run.toml", "--out", "runs/{a}"], tmp_path / "runs/{a}"

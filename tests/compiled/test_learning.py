@@ -19,6 +19,7 @@ NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 
 
 @pytest.mark.parametrize("cls", AGENTS)
+@pytest.mark.slow
 def test_truncation_bootstraps(cls):
     agent = learner(cls, gamma=0.9, **{"entropy_weight": 0.0} if cls is kerasrl.SAC else {})
     fit(agent, Steady(action_space_for(cls)), 12_000 if cls in ON_POLICY else 900, num_envs=2)
@@ -49,6 +50,7 @@ def test_factored_actions_with_an_offset_are_learned(cls):
 
 
 @pytest.mark.parametrize("cls", [kerasrl.PPO, kerasrl.IMPALA])
+@pytest.mark.slow
 def test_recurrence_and_masks_reach_evaluate_and_export(cls, tmp_path):
     import tensorflow as tf
 
@@ -147,6 +149,7 @@ def test_normalisers_see_what_the_host_would():
 
 
 @pytest.mark.parametrize("cls", [kerasrl.PPO, kerasrl.IMPALA, kerasrl.DQN, kerasrl.SAC])
+@pytest.mark.slow
 def test_resuming_is_exact_and_files_cross_between_kinds(cls, tmp_path):
     options = {"replay": kerasrl.ReplayBuffer(50), "n_step": 2, "updates_per_step": 0.3} if cls in OFF_POLICY else {}
     agent = small(cls, **NORMALIZED, **options)

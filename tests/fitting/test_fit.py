@@ -93,6 +93,7 @@ def test_by_steps_counts_environment_steps():
 
 
 @pytest.mark.parametrize("cls", AGENTS)
+@pytest.mark.slow
 def test_everything_is_traced_once_with_xla(cls):
     calls = []
 

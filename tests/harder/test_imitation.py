@@ -31,6 +31,7 @@ def score(agent, env):
 
 
 @pytest.mark.parametrize("cls", AGENTS)
+@pytest.mark.slow
 def test_every_agent_clones_keeps_it_and_resumes_exactly(cls, tmp_path):
     def make():
         return Threshold(action_space_for(cls))

@@ -54,6 +54,7 @@ def assert_close(first, second):
 @pytest.mark.parametrize(
     ("cls", "space"), [*((cls, space_for(cls)) for cls in AGENTS), (kerasrl.A2C, ALL_CHOICES), (kerasrl.A2C, ALL_BOXES)]
 )
+@pytest.mark.slow
 def test_from_fit_to_export(cls, space, tmp_path):
     def make():
         return Anything(space)

@@ -76,6 +76,7 @@ def test_batches_hold_what_acting_saw(own_loop):
 
 
 @pytest.mark.parametrize("cls", [kerasrl.DQN, kerasrl.SAC])
+@pytest.mark.slow
 def test_a_cue_is_remembered(cls):
     options = {"epsilon": 0.3, "target_update_period": 20} if cls is kerasrl.DQN else {"entropy_weight": 0.02}
     options |= {"recurrent_units": 8, "sequence_length": 4, "burn_in": 3, "batch_size": 64, "updates_per_step": 0.5}

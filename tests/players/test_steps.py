@@ -125,6 +125,7 @@ def test_every_agent_trains_with_masks_and_resumes_exactly(cls, tmp_path):
 
 
 @pytest.mark.parametrize(("cls", "options"), [(kerasrl.PPO, {}), (kerasrl.IMPALA, {"recurrent_units": 2})])
+@pytest.mark.slow
 def test_a_central_critic_learns_a_value_that_only_the_state_shows(cls, options, tmp_path):
     class Checked(cls):
         def compute_losses(self, data):

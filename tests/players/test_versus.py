@@ -142,6 +142,7 @@ PARTICLES = [module.name for module in pkgutil.iter_modules(mpe2.__path__) if mo
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("name", [f"pettingzoo.classic.{b}" for b in BOARDS] + [f"mpe2.{p}" for p in PARTICLES])
+@pytest.mark.slow
 def test_a_public_game_trains_with_one_policy_or_with_the_team_that_the_error_shows(name):
     module = importlib.import_module(name)
     make = getattr(module, "parallel_env", module.env)
