@@ -1,15 +1,26 @@
-"""Stable-Baselines3 and SBX for a fixed time, with the settings of rl-baselines3-zoo. `scores.py --peers` runs it."""
+"""Nine minutes of Stable-Baselines3 or SBX on one core, for each task of `scores.py minutes`.
 
+    python benchmarks/peers.py --only hopper --seeds 0
+
+It is a script of its own because SBX does not import once TensorFlow has been.
+"""
+
+import argparse
 import importlib
+import json
 import multiprocessing
+import os
 import time
+import tomllib
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+HERE = Path(__file__).parent
 SECONDS, TRIAL_SECONDS = 540, 20
 
 
@@ -30,6 +41,9 @@ def _in_a_process(function: Any, *arguments: object) -> Any:
 
 
 def _make(library: str, env: str, peer: dict[str, Any], seed: int) -> Any:
+    if library == "sbx":
+        # SBX needs it, and it does not import after TensorFlow, which Stable-Baselines3 brings in for TensorBoard.
+        importlib.import_module("tensorflow_probability.substrates.jax")
     import torch
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
@@ -83,4 +97,25 @@ def _train(library: str, env: str, peer: dict[str, Any], seed: int) -> dict[str,
             seen = observation if normalizer is None else normalizer.normalize_obs(np.asarray(observation))
             observation, reward, terminated, truncated, _ = scored.step(model.predict(seen, deterministic=True)[0])
             total, ended = total + float(reward), terminated or truncated
-    return {"seed": seed, "library": library, "steps": model.num_timesteps, "seconds": seconds, "last": total / 20}
+    result = {"steps": model.num_timesteps, "seconds": round(seconds, 2), "last": round(total / 20, 2)}
+    return {"seed": seed, "library": library, **result}
+
+
+def main() -> None:
+    tasks = tomllib.loads((HERE / "scores.toml").read_text())["minutes"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=tasks, default=list(tasks))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--output", type=Path, default=HERE / "results" / "peers.jsonl")
+    args = parser.parse_args()
+    # The processes that train inherit it.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    for name in args.only:
+        for result in run(tasks[name]["env"], tasks[name]["peer"], args.seeds):
+            print(name, result, flush=True)
+            with args.output.open("a") as file:
+                print(json.dumps({"task": name, **result}), file=file)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,8 +3,7 @@
     python benchmarks/scores.py defaults
     python benchmarks/scores.py defaults --compiled    # CartPole and Pendulum, trained as TensorEnvs
     python benchmarks/scores.py published --only ppo-hopper --seeds 0
-    python benchmarks/scores.py minutes                # on one core
-    python benchmarks/scores.py minutes --peers        # the same tasks in Stable-Baselines3 or SBX
+    python benchmarks/scores.py minutes                # on one core; peers.py runs the peers
 
 The same command resumes. Results are added to a JSON-lines file, which `plots.py` reads.
 """
@@ -20,7 +19,6 @@ from typing import Any
 import gymnasium
 import keras
 import numpy as np
-import peers
 
 import kerasrl
 from kerasrl.commands import names
@@ -60,26 +58,23 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="TASK")
     parser.add_argument("--seeds", nargs="+", type=int, help="by default 0 to 4 for defaults, and else 0 to 2")
     parser.add_argument("--compiled", action="store_true", help="trains on twins, and scores on Gymnasium's own")
-    parser.add_argument("--peers", action="store_true", help="trains each task's peer instead")
     parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
     parser.add_argument("--output", type=Path, default=HERE / "results" / "scores.jsonl")
     args = parser.parse_args()
     if unknown := set(args.only or ()) - set(suites[args.suite]):
         parser.error(f"no such task: {', '.join(unknown)}")
-    suite = "compiled" if args.compiled else "peers" if args.peers else args.suite
+    suite = "compiled" if args.compiled else args.suite
     backend = keras.backend.backend()
     for name in args.only or suites[args.suite]:
         task, scores = suites[args.suite][name], []
-        if (args.compiled and (task["env"] not in TWINS or task.get("workers"))) or (args.peers and "peer" not in task):
+        if args.compiled and (task["env"] not in TWINS or task.get("workers")):
             continue
         if "minutes" in task:
             # The processes that train inherit it.
             os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         seeds = args.seeds or list(range(task.get("seeds", 5 if args.suite == "defaults" else 3)))
         out = args.runs / suite / f"{name}-{backend}"
-        for result in (
-            peers.run(task["env"], task["peer"], seeds) if args.peers else run(task, seeds, out, args.compiled)
-        ):
+        for result in run(task, seeds, out, args.compiled):
             scores.append(result["best" if "stop_at" in task else "last"])
             row = {key: round(value, 2) if isinstance(value, float) else value for key, value in result.items()}
             with args.output.open("a") as file:
