@@ -167,8 +167,8 @@ class Agent(keras.Model, metaclass=AgentType):
         """
         preset = choose(cls.presets, name, cls.__name__)
         if any(isinstance(value, keras.Model) for key, value in overrides.items() if key != "encoder"):
-            # The preset's widths are for default networks.
-            preset.pop("hidden_units", None)
+            # These shape the default networks.
+            preset = {key: value for key, value in preset.items() if key not in ("hidden_units", "dueling")}
         arguments, optimizers = split(preset | overrides)
         agent = cls(**arguments)
         agent.compile(**optimizers)
