@@ -53,6 +53,8 @@ def scores() -> None:
             if found := [seeds[seed][key] for seed in sorted(seeds) if key in seeds[seed]]:
                 cells.append(f"{key} {np.mean(found):,.2f} ({', '.join(f'{x:,.0f}' for x in found)})")
         print("|", " | ".join(cells), "|")
+    for row in map(json.loads, (HERE / "results" / "peers.jsonl").read_text().splitlines()):
+        print("| peer | {task} | {library} | seed {seed} | steps {steps:,} | last {last:,.0f} |".format(**row))
     shown = [(suite, name) for suite in ("published", "memory") for name in suites[suite]]
     figure, panels = pyplot.subplots(-(-len(shown) // 4), 4, figsize=(12, 7), layout="constrained")
     for (suite, name), panel in zip(shown, panels.ravel()):
