@@ -41,20 +41,28 @@ def speed() -> None:
         print(f"| `{name}` |", " | ".join(cells), "|")
 
 
+def read_rows(name: str) -> list[dict]:
+    return [json.loads(line) for line in (HERE / "results" / name).read_text().splitlines()]
+
+
+def rounded(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
 def scores() -> None:
     suites = tomllib.loads((HERE / "scores.toml").read_text())
     # A later run of a seed replaces an earlier one.
     runs: dict[tuple[str, str, str], dict[int, dict]] = {}
-    for row in map(json.loads, (HERE / "results" / "scores.jsonl").read_text().splitlines()):
+    for row in read_rows("scores.jsonl"):
         runs.setdefault((row["suite"], row["task"], row["backend"]), {})[row["seed"]] = row
-    for (suite, name, backend), seeds in sorted(runs.items()):
-        cells = [suite, name, backend]
-        for key in ("steps", "last", "best"):
+    for row in read_rows("peers.jsonl"):
+        runs.setdefault(("minutes", row["task"], row["library"]), {})[row["seed"]] = row
+    for names, seeds in sorted(runs.items()):
+        cells = list(names)
+        for key in ("steps", "seconds", "last", "best"):
             if found := [seeds[seed][key] for seed in sorted(seeds) if key in seeds[seed]]:
-                cells.append(f"{key} {np.mean(found):,.2f} ({', '.join(f'{x:,.0f}' for x in found)})")
+                cells.append(f"{key} {np.mean(found):,.2f} ({', '.join(map(rounded, found))})")
         print("|", " | ".join(cells), "|")
-    for row in map(json.loads, (HERE / "results" / "peers.jsonl").read_text().splitlines()):
-        print("| peer | {task} | {library} | seed {seed} | steps {steps:,} | last {last:,.0f} |".format(**row))
     shown = [(suite, name) for suite in ("published", "memory") for name in suites[suite]]
     figure, panels = pyplot.subplots(-(-len(shown) // 4), 4, figsize=(12, 7), layout="constrained")
     for (suite, name), panel in zip(shown, panels.ravel()):
