@@ -98,3 +98,11 @@ def test_true_leaves_images_alone_and_so_does_all_where_the_network_scales_them(
     encoder = keras.Sequential([keras.Input((2, 2)), keras.layers.Rescaling(1 / 255), keras.layers.Flatten()])
     agent = kerasrl.A2C(normalize_observations="all", encoder=encoder, **both)
     np.testing.assert_array_equal(agent.encode(Codes.grid), Codes.grid)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fast_ppo_keeps_exploring_until_it_finds_a_reward(seed):
+    agent = kerasrl.PPO.from_preset("fast", seed=seed)
+    history = agent.fit("Acrobot-v1", steps_per_epoch=20_480, epochs=4, verbose=0).history
+    # Each step costs 1 until the goal, and an episode that misses it ends at -500.
+    assert history["episode_return"][-1] > -300
