@@ -4,9 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
-import os
 import random
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -20,10 +18,11 @@ from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.acting.policy import Policy, PolicyHooks, Query
 from kerasrl.acting.queries import Queries
 from kerasrl.acting.streams import Streams
-from kerasrl.agents import assignments, settings
+from kerasrl.agents import assignments, presets, settings
 from kerasrl.agents.assignments import Assignments
 from kerasrl.agents.config import Config
-from kerasrl.agents.presets import Presets, choose, split
+from kerasrl.agents.presets import Presets
+from kerasrl.agents.saveable import Saveable
 from kerasrl.agents.settings import AgentType, Setting, takes_every_setting
 from kerasrl.backend import private
 from kerasrl.envs import spaces
@@ -36,15 +35,14 @@ from kerasrl.fitting.collecting import collect
 from kerasrl.fitting.fit import Request, Trainee, fit
 from kerasrl.fitting.imitate import Lesson, imitate
 from kerasrl.fitting.parts import ALONE, Builder, Cast, Member, Parts
-from kerasrl.learning import optimizers
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.cloning import Cloner, CloningHooks
 from kerasrl.learning.compiler import Compiler
-from kerasrl.learning.exclusions import DecayExclusions
 from kerasrl.learning.learner import Learner, LearnerHooks, explaining_float_types
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory
 from kerasrl.learning.minibatches import SEQUENCE_LENGTH
+from kerasrl.learning.minimize import minimize
 from kerasrl.learning.optimizers import Plan
 from kerasrl.learning.rehearsal import Rehearsal
 from kerasrl.learning.scaling import Scaling
@@ -52,18 +50,15 @@ from kerasrl.memory.past import PastSelves
 from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.memory.segment import Spec
 from kerasrl.networks.defaults import NetworkFactory, Shape
-from kerasrl.networks.given import GivenNetworks, Readings
+from kerasrl.networks.given import GivenNetworks
 from kerasrl.networks.layers import all_layers
 from kerasrl.networks.normalizers import ObservationCoder, RewardScaler
 from kerasrl.networks.outputs import Range
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
-from kerasrl.saving import container, hub, state
-from kerasrl.saving.checkpoint import Checkpoints, SavingHooks, require_writable
-from kerasrl.saving.export import Served, check_outputs, export
 
 
-class Agent(keras.Model, metaclass=AgentType):
+class Agent(Saveable, metaclass=AgentType):
     """A `keras.Model` that learns from an environment. Its memory is its dataset.
 
     To write an algorithm, subclass `OffPolicyAgent`, `OnPolicyAgent` or an existing agent.
@@ -165,14 +160,7 @@ class Agent(keras.Model, metaclass=AgentType):
                 step, where they are costly. An environment's id has settings for that environment.
             **overrides: Arguments of the constructor, the optimizers of `compile`, or `learning_rate`.
         """
-        preset = choose(cls.presets, name, cls.__name__)
-        if any(isinstance(value, keras.Model) for key, value in overrides.items() if key != "encoder"):
-            # These shape the default networks.
-            preset = {key: value for key, value in preset.items() if key not in ("hidden_units", "dueling")}
-        arguments, optimizers = split(preset | overrides)
-        agent = cls(**arguments)
-        agent.compile(**optimizers)
-        return agent
+        return presets.make_agent(cls, name, overrides)
 
     @property
     def seed(self) -> int:
@@ -198,11 +186,11 @@ class Agent(keras.Model, metaclass=AgentType):
         critic_optimizer: object = None,
         loss: object = None,
         metrics: Sequence[object] | None = None,
-        jit_compile: bool | str = "auto",
-        run_eagerly: bool = False,
+        jit_compile: bool | str | None = None,
+        run_eagerly: bool | None = None,
         **other_optimizers: object,
     ) -> None:
-        """Prepares for training. With no arguments, the agent takes its tuned optimizers.
+        """Prepares for training. It changes only what it is given, and the agent starts with its tuned optimizers.
 
         Args:
             optimizer: For all variables. An agent that needs several optimizers clones it.
@@ -211,8 +199,8 @@ class Agent(keras.Model, metaclass=AgentType):
             loss: Compares value predictions with their targets, in place of the agent's own: Huber for DQN, and
                 otherwise the squared error.
             metrics: Likewise, for the logs.
-            jit_compile: Whether to use XLA. "auto" does, except for the gradients of convolutions on a CPU, and
-                under a strategy. JAX always does.
+            jit_compile: Whether to use XLA. At first it is "auto", which does, except for the gradients of
+                convolutions on a CPU, and under a strategy. JAX always does.
             run_eagerly: Compiles nothing, so that a breakpoint in `train_step` works.
             **other_optimizers: Any other name from `default_optimizers`, such as SAC's `entropy_optimizer`.
         """
@@ -220,7 +208,10 @@ class Agent(keras.Model, metaclass=AgentType):
             raise TypeError(f"An agent's `compile` has no argument {', '.join(unknown)}.")
         named = {"optimizer": optimizer, "actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
         with self._compiler.lock:
-            self.jit_compile, self.run_eagerly = jit_compile, run_eagerly
+            if jit_compile is not None:
+                self.jit_compile = jit_compile
+            if run_eagerly is not None:
+                self.run_eagerly = run_eagerly
             self._learner.configure(named | other_optimizers, loss, metrics)
             object.__setattr__(self, "loss", self._learner.loss)
             if self.built:
@@ -492,65 +483,6 @@ class Agent(keras.Model, metaclass=AgentType):
             super().set_weights(weights)
             self._learner.targets.set_state({})
 
-    def save(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
-        """Writes a `.keras` file with all that training needs. A path with no suffix is exported instead.
-
-        Args:
-            filepath: A path or a URL. "hf://user/name" is a repository on the Hugging Face Hub, with a model card.
-        """
-        path = self._checkpoints.locate(filepath)
-        if repository := hub.repository_of(path):
-            facts = {"Agent": type(self).__name__, "Steps": f"{self.steps:,}"}
-            facts |= {"Observations": self.observation_space, "Actions": self.action_space}
-            hub.upload(repository, self.save, facts, overwrite)
-        elif path.endswith(".keras"):
-            self._write(path, overwrite)
-        elif os.path.splitext(path)[1]:
-            raise ValueError(
-                f"Expected a path that ends in .keras. Received: {path}. Use `save_weights` for a .weights.h5 "
-                "file, and `export` for serving."
-            )
-        else:
-            require_writable(self, path, overwrite)
-            self.export(path)
-            warnings.warn(f"Only the policy was written to {path}. To train on later, save {path}.keras.", stacklevel=2)
-
-    def save_weights(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
-        """Writes a `.weights.h5` file, which holds what `save` does but for the agent's config."""
-        path = self._checkpoints.locate(filepath)
-        if not path.endswith(".weights.h5"):
-            raise ValueError(f"Expected a path that ends in .weights.h5. Received: {path}.")
-        self._write(path, overwrite)
-
-    def load_weights(self, filepath: str | os.PathLike[str], training_state: bool = True) -> None:
-        """Reads a `.weights.h5` or `.keras` file. It builds and compiles an agent that is not yet.
-
-        Args:
-            filepath: A path or a URL.
-            training_state: False reads the weights alone, and leaves optimizers, counters and replay.
-        """
-        training_state = _checks.flag("training_state", training_state)
-        with self._loading(), container.opened(str(filepath), with_replay=training_state) as file:
-            self._checkpoints.check(self, file, training_state)
-            self._checkpoints.load(self, file, training_state)
-
-    def export(
-        self, filepath: str | os.PathLike[str], format: str = "tf_saved_model", *, outputs: Sequence[str] = ("action",)
-    ) -> None:
-        """Writes the policy alone: raw observations in, actions for the environment out.
-
-        Args:
-            filepath: A path or a URL.
-            format: "tf_saved_model", "litert" or "onnx". Each needs only its own runtime.
-            outputs: Any of "action", "value" and "probabilities", as `act`, `value` and `action_probabilities` give.
-        """
-        parts, outputs = self._built_parts(), check_outputs(outputs)
-        queries = {name: self._query(name) for name in outputs if name != "action"}
-        served = Served(self._queries.serve, self._queries.answer, "action" in outputs, queries)
-        takes_mask = bool(parts.masking.used) and not parts.masking.in_observation
-        with self._compiler.lock:
-            export(self, str(filepath), format, parts.policy.spec, takes_mask, served)
-
     # What an algorithm overrides.
 
     def check_actions(self, actions: Actions) -> None:
@@ -633,7 +565,7 @@ class Agent(keras.Model, metaclass=AgentType):
             when: A scalar condition. Where it is false, nothing changes and all results are 0.
         """
         with explaining_float_types(variables):
-            return optimizers.minimize(optimizer, variables, loss_fn, has_aux, when, self._learner.variables())
+            return minimize(optimizer, variables, loss_fn, has_aux, when, self._learner.variables())
 
     def make_network(
         self,
@@ -729,10 +661,7 @@ class Agent(keras.Model, metaclass=AgentType):
             metrics=lambda: self.metrics,
         )
         self._learner = Learner(hooks, self._clock, self._compiler)
-        saving = SavingHooks(
-            self._saved_parts, self._learner.current_optimizers, self._learner.variables, self._build_for_file
-        )
-        self._checkpoints = Checkpoints(saving)
+        self._checkpoints = self._make_checkpoints()
         self._parts: Parts | None = None
 
     def _finish_construction(
@@ -795,13 +724,6 @@ class Agent(keras.Model, metaclass=AgentType):
                 Interface(*(spaces.as_gymnasium(name, getattr(data, name)) for name in names)), "the dataset"
             )
 
-    def _build_for_file(self, interface: Interface, source: str, readings: Readings) -> None:
-        if self._parts is None:
-            self._given.saved = readings
-        self._build_for(interface, source)
-        if self._given.adopt(readings, can_recode=not self._factory.has_coded_inputs):
-            self._compiler.forget()
-
     def _build_layers(self, interface: Interface) -> None:
         """Keras names a file's groups by the order of these, so that order is part of the format."""
         central = {} if interface.central is None else dict.fromkeys((CENTRAL, NEXT_CENTRAL), interface.central)
@@ -862,11 +784,6 @@ class Agent(keras.Model, metaclass=AgentType):
                 replay.store = None
             raise
 
-    @contextlib.contextmanager
-    def _loading(self) -> Iterator[None]:
-        with self._compiler.lock, self._unbuilt_on_failure(), self._given.kept_on_failure(self._compiler.forget):
-            yield
-
     def _built_parts(self) -> Parts:
         if self._parts is None and self._has_central_critic():
             raise ValueError("An agent with `central_critic` is built by its first game. Call `fit` first.")
@@ -883,16 +800,6 @@ class Agent(keras.Model, metaclass=AgentType):
         if self._has_central_critic():
             raise ValueError("A central critic reads the game itself. Train it with `fit`.")
         return self._built_parts()
-
-    def _saved_parts(self) -> state.Contents | None:
-        if (parts := self._parts) is None:
-            return None
-        exclusions = DecayExclusions(self._learner.current_optimizers, lambda: self.weights)
-        training: list[state.Stateful] = [self._clock, parts.memory, self._assignments, exclusions]
-        weights: list[state.Stateful] = [parts.masking, self._learner.targets]
-        return state.Contents(
-            self._interface, self._given.readings(), self._replay(), parts.past, parts.rehearsal, training, weights
-        )
 
     def _value_of_state(self, observation: Nest, state: Nest, mask: Tensor | None) -> Tensor:
         """`state_value`, which gets a recurrent state if it has a parameter for one."""
@@ -913,11 +820,6 @@ class Agent(keras.Model, metaclass=AgentType):
         with self._compiler.lock:
             self._learner.follow_layer_numbers()
             return self._queries.ask(query, observation, mask)
-
-    def _write(self, path: str, overwrite: bool) -> None:
-        with self._compiler.lock:
-            self._built_parts()
-            self._checkpoints.save(self, path, overwrite)
 
     # Attributes. An assignment takes effect, or is refused.
 
@@ -1062,19 +964,6 @@ class Agent(keras.Model, metaclass=AgentType):
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
-
-    def save_own_variables(self, store: state.Store) -> None:
-        super().save_own_variables(store)
-        self._checkpoints.write_state(self, store)
-
-    def load_own_variables(self, store: state.Store) -> None:
-        self._checkpoints.read_state(self, store)
-
-    def save_assets(self, folder: str) -> None:
-        self._checkpoints.save_assets(folder)
-
-    def load_assets(self, folder: str | None) -> None:
-        self._checkpoints.load_assets(self, folder)
 
 
 def without_none(**options: Nest) -> dict[str, Nest]:

@@ -37,6 +37,17 @@ class Presets:
         return {}
 
 
+def make_agent(cls: Any, name: str, overrides: Mapping[str, object]) -> Any:
+    preset = choose(cls.presets, name, cls.__name__)
+    if any(isinstance(value, keras.Model) for key, value in overrides.items() if key != "encoder"):
+        # These shape the default networks.
+        preset = {key: value for key, value in preset.items() if key not in ("hidden_units", "dueling")}
+    arguments, optimizers = split(preset | overrides)
+    agent = cls(**arguments)
+    agent.compile(**optimizers)
+    return agent
+
+
 def choose(presets: Mapping[str, Settings], name: str, agent: str) -> Settings:
     if not isinstance(name, str) or name not in presets:
         known = ", ".join(presets) or "none"

@@ -13,9 +13,8 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasrl import _checks, backend
 from kerasrl._schedules import BySteps
-from kerasrl._types import Nest, Tensor
+from kerasrl._types import Tensor
 from kerasrl.backend import private
-from kerasrl.learning.count import Count
 from kerasrl.learning.exclusions import extend_to_twins
 from kerasrl.learning.optimizer_parts import clone, leaves, nested, rebuild, restart_averages, unscaled
 
@@ -231,43 +230,6 @@ def as_optimizer(name: str, value: object) -> Optimizer:
         if callable(rate) and not isinstance(rate, LearningRateSchedule):
             _check_rate_function(name, rate)
     return optimizer
-
-
-def minimize(
-    optimizer: Optimizer | Optimizers,
-    variables: Sequence[keras.Variable],
-    loss_fn: Callable[[], Nest],
-    has_aux: bool,
-    when: Tensor | None,
-    state: list[keras.Variable],
-) -> Nest:
-    variables = list(variables)
-    results = []
-
-    def forward() -> tuple[Tensor, Nest]:
-        loss, *aux = loss_fn() if has_aux else (loss_fn(),)
-        if len(loss.shape):
-            raise ValueError(f"Expected `loss_fn` to return a scalar. Received the shape {tuple(loss.shape)}.")
-        penalties = [variable.regularizer(variable) for variable in variables if variable.regularizer]
-        loss = sum(penalties, ops.cast(loss, "float32"))
-        aux = keras.tree.map_structure(lambda x: x.tensor() if isinstance(x, Count) else x, aux)
-        return optimizer.scale_loss(loss), (loss, *aux) if has_aux else loss
-
-    def step() -> Nest:
-        if variables:
-            result, grads = backend.gradients(forward, variables, state)
-            backend.apply(optimizer, grads, variables)
-        else:
-            result = forward()[1]
-        results.append(result)
-        return result
-
-    def skip() -> Nest:
-        # A trace has seen `step` by now. In an eager run only `loss_fn` can tell what it returns.
-        shapes = results[-1] if results else forward()[1]
-        return keras.tree.map_structure(lambda x: ops.zeros(x.shape, x.dtype), shapes)
-
-    return step() if when is None else backend.when(when, step, skip, state)
 
 
 def _built(optimizer: Optimizer, variables: Sequence[keras.Variable], shared: bool, scales_loss: bool) -> Optimizer:
