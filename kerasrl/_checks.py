@@ -30,13 +30,15 @@ def number(low: float = -math.inf, high: float = math.inf, *, above: bool = Fals
     return check
 
 
-def integer(low: int) -> Check:
-    """A whole number of at least `low`. `1e5` counts as one."""
+def integer(low: int, high: int | None = None) -> Check:
+    """A whole number of at least `low`, and at most any `high`. `1e5` counts as one."""
 
     def check(name: str, value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"Expected `{name}` to be a whole number. Received: {value!r}.")
-        if not float(value).is_integer() or value < low:
+        if high is not None and value > high:
+            raise ValueError(f"Expected `{name}` to be at most {high:,}. Received: {value}.")
+        if value < low or not (isinstance(value, numbers.Integral) or float(value).is_integer()):
             raise ValueError(f"Expected `{name}` to be a whole number of at least {low}. Received: {value}.")
         return int(value)  # type: ignore[call-overload]
 
