@@ -91,7 +91,12 @@ class Saveable(keras.Model):
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
-        with self._compiler.lock, self._unbuilt_on_failure(), self._given.kept_on_failure(self._compiler.forget):
+        with (
+            self._compiler.lock,
+            self._unbuilt_on_failure(),
+            self._given.kept_on_failure(self._compiler.forget),
+            getattr(self, "_normalizers_kept_on_failure", contextlib.nullcontext)(),
+        ):
             yield
 
     def _saved_parts(self) -> state.Contents | None:

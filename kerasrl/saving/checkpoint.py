@@ -110,6 +110,7 @@ class Checkpoints(RunFiles):
                 f"{file.path} holds a {header['class_name']}, and this agent is a {type(model).__name__}. "
                 "Pass `training_state=False` to load the weights alone."
             )
+        _adopt_normalizers(model, header, file.store)
         if (ours := self._hooks.contents()) is not None:
             state.require_same_twins(model, ours.readings, header)
             state.require_same_weights(model, header)
@@ -165,6 +166,7 @@ class Checkpoints(RunFiles):
             "weights": state.shapes(model),
             "trainable": Freezing.of(model),
             "readings": contents.readings,
+            "normalizers": [model.normalize_observations, model.normalize_rewards],
             "state": {key: value for part in parts for key, value in part.get_state().items()},
             "compile": _compile_config(model) if optimizers else None,
             "optimizers": state.describe(optimizers),
@@ -180,6 +182,7 @@ class Checkpoints(RunFiles):
         keras.Model.load_own_variables(model, {key: store[key] for key in store.keys() if key.isdigit()})  # noqa: SIM118
         if self._in_load_weights or header["spaces"] is None:
             return
+        _adopt_normalizers(model, header, getattr(store, "_h5_entry_group", store))
         contents = self._build_for(header, "the file")
         state.restore_freezing(model, header, warn=False)
         fix = "Open it with `compile=False`, and then compile the agent yourself."
@@ -220,6 +223,11 @@ class Checkpoints(RunFiles):
         rehearsal, count = header.get("rehearsal", ({}, 0))
         contents.rehearsal.restore(rehearsal, state.read_arrays(store, "rehearsal", count))
         self.read_position(store, header)
+
+
+def _adopt_normalizers(model: keras.Model, header: Header, variables: h5py.Group) -> None:
+    if header["spaces"] is not None and (adopt := getattr(model, "_adopt_normalizers", None)):
+        adopt(*state.normalizers(header, variables))
 
 
 def _compile_config(model: keras.Model) -> dict[str, Any] | None:

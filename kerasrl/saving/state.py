@@ -5,11 +5,13 @@ import warnings
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import h5py
 import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kerasrl.envs.interface import Interface
+from kerasrl.envs.spaces import from_config
 from kerasrl.memory.past import PastSelves
 from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.networks.given import Readings
@@ -17,7 +19,7 @@ from kerasrl.networks.layers import all_layers
 from kerasrl.networks.replica import Replica
 from kerasrl.saving.errors import DamagedFile
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEADER = "kerasrl"
 # A `LossScaleOptimizer` lists this many variables of its own before those of its inner optimizer.
 _LOSS_SCALE_VARIABLES = 4
@@ -78,6 +80,18 @@ def read_header(store: Mapping[str, ArrayLike]) -> Header:
     if missing := [key for key in header.get("arrays", ()) if key not in store]:
         raise DamagedFile(f'This file is damaged: it should hold "{missing[0]}", and does not. Use another copy.')
     return _from_format_1(header) if header["format_version"] == 1 else header
+
+
+def normalizers(header: Header, variables: h5py.Group) -> tuple[bool | str, bool]:
+    """The saved agent's `normalize_observations` and `normalize_rewards`. Before format 3, only its layers tell."""
+    if "normalizers" in header:
+        observations, rewards = header["normalizers"]
+        return observations, rewards
+    layers = variables.parent.get("layers", {})
+    means = [moments["vars/1"].shape for moments in layers.get("observation_coder/moments", {}).values()]
+    # An image has one mean for all of its pixels.
+    scalars = sum(leaf.is_box and not leaf.shape for leaf in Interface(*map(from_config, header["spaces"])).leaves)
+    return "all" if means.count(()) > scalars else bool(means), "reward_scaler" in layers
 
 
 def write_header(store: Store, header: Header) -> None:
