@@ -86,7 +86,7 @@ def test_files_hold_json_and_plain_arrays_only(agent, tmp_path):
     kinds = set()
     with zipfile.ZipFile(write(agent, tmp_path / "agent.keras")) as archive:
         assert sorted(archive.namelist()) == ["assets/replay.h5", "config.json", "metadata.json", "model.weights.h5"]
-        assert json.loads(archive.read("config.json"))["config"]["format_version"] == 2
+        assert json.loads(archive.read("config.json"))["config"]["format_version"] == 3
         for member in ("assets/replay.h5", "model.weights.h5"):
             with h5py.File(archive.extract(member, tmp_path)) as file:
                 file.visititems(lambda _, item: kinds.add(item.dtype.kind) if hasattr(item, "dtype") else None)

@@ -132,6 +132,6 @@ def test_a_file_states_its_format_and_its_parts(tmp_path):
     with h5py.File(tmp_path / "a.weights.h5") as file:
         header = json.loads(np.asarray(file["vars/kerasrl"]).tobytes())
         assert {*header["arrays"], "kerasrl"} == set(file["vars"])
-    assert header["format_version"] == 2
+    assert header["format_version"] == 3
     assert header["readings"]["ranges"]["actor/0"] == {"low": [0, 0], "high": [1, 1], "softmax": True}
     assert header["trainable"][1] == [False] * 2 + [True] * 4
