@@ -1,6 +1,5 @@
 """Values that follow the agent's lifetime count of environment steps."""
 
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
@@ -17,6 +16,8 @@ Schedule: TypeAlias = float | LearningRateSchedule
 class BySteps(LearningRateSchedule):
     """Makes a learning-rate schedule count environment steps. By itself it counts updates.
 
+    A number that is assigned to the optimizer's `learning_rate`, as by a callback, takes over from the schedule.
+
     Example:
 
     ```python
@@ -27,16 +28,9 @@ class BySteps(LearningRateSchedule):
 
     def __init__(self, schedule: LearningRateSchedule) -> None:
         self.schedule = _checks.instance_of(LearningRateSchedule, "PolynomialDecay(...)")("schedule", schedule)
-        self.clock: Callable[[], Tensor] | None = None
 
     def __call__(self, step: Tensor) -> Tensor:
-        return self.schedule(step if self.clock is None else self.clock())
-
-    def following(self, clock: Callable[[], Tensor]) -> "BySteps":
-        """A copy that reads the steps from `clock`, so that one schedule can serve several agents."""
-        bound = BySteps(self.schedule)
-        bound.clock = clock
-        return bound
+        return self.schedule(step)
 
     def get_config(self) -> dict[str, Any]:
         return {"schedule": keras.saving.serialize_keras_object(self.schedule)}

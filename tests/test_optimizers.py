@@ -13,7 +13,8 @@ import kerasrl
 from kerasrl import backend
 from kerasrl.backend import private
 from kerasrl.learning.exclusions import DecayExclusions
-from kerasrl.learning.optimizers import Optimizers, minimize
+from kerasrl.learning.minimize import minimize
+from kerasrl.learning.optimizers import Optimizers
 from tests.toys import VECTOR, Random, Steady, action_space_for, assert_same_weights, fit, random_for, small
 
 WRAPPERS = (optimizers.Optimizer, LossScaleOptimizer, MultiOptimizer)
@@ -59,6 +60,10 @@ def assert_close(ours, theirs):
 
 def built(cls, optimizer=None, **options):
     return small(cls, optimizer, observation_space=VECTOR, action_space=action_space_for(cls), **options)
+
+
+def flat(agent):
+    return np.hstack([np.ravel(variable.numpy()) for variable in agent.trainable_variables])
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -190,8 +195,13 @@ def test_an_assignment_reaches_all_optimizers_or_is_refused():
 
 
 def test_a_function_as_the_rate():
-    with pytest.warns(UserWarning, match="called only while"):
-        assert built(kerasrl.DDPG, SGD(lambda: 0.5)).critic_optimizer.learning_rate == 0.5
+    rates, seen = [0.0], []
+    agent = built(kerasrl.A2C, SGD(lambda: rates[0]))
+    look = callbacks.LambdaCallback(on_train_batch_end=lambda *_: (seen.append(flat(agent)), rates.reverse()))
+    rates.append(0.5)
+    fit(agent, Random, 48, epochs=1, callbacks=[look])
+    assert not np.array_equal(seen[0], seen[1]) and np.array_equal(seen[1], seen[2])
+    assert float(agent.optimizer.learning_rate) == 0.5
     with pytest.raises(TypeError, match=r"takes arguments.*LearningRateSchedule"):
         small(kerasrl.DQN, SGD(lambda step: 0.5))
 
@@ -240,3 +250,75 @@ def test_a_first_update_outside_fit_keeps_weights_that_were_set_after_compile():
     agent.update()
     assert agent.updates
     assert bias.numpy() == pytest.approx([3, 4], rel=1e-5)
+
+
+def by_steps():
+    return kerasrl.BySteps(optimizers.schedules.PolynomialDecay(0.5, 64, 0.0))
+
+
+def rates_of(agent):
+    return [float(leaf.learning_rate) for leaf in getattr(agent.optimizer, "optimizers", [agent.optimizer])]
+
+
+@pytest.mark.parametrize("cls", [kerasrl.A2C, kerasrl.DDPG])
+def test_a_number_takes_over_from_a_schedule_and_survives_files(cls, tmp_path):
+    agent, seen = built(cls, SGD(by_steps(), clipnorm=0.1)), []
+    scheduler = callbacks.LearningRateScheduler(lambda epoch, rate: [rate, 0.0, 0.125][epoch])
+    look = callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(flat(agent)))
+    agent.save_weights(tmp_path / "before.weights.h5")
+    fit(agent, random_for(cls), 96, epochs=3, callbacks=[scheduler, look])
+    assert np.array_equal(seen[0], seen[1]) and not np.array_equal(seen[1], seen[2])
+    agent.save(tmp_path / "agent.keras")
+    agent.save_weights(tmp_path / "agent.weights.h5")
+    resumed = small(cls, SGD(by_steps(), clipnorm=0.1))
+    resumed.load_weights(tmp_path / "agent.weights.h5")
+    for each in (agent, resumed, kerasrl.load_agent(tmp_path / "agent.keras")):
+        assert set(rates_of(each)) == {0.125}
+    resumed.load_weights(tmp_path / "before.weights.h5")
+    assert set(rates_of(resumed)) == {0.5}
+
+
+def test_a_plateau_lowers_a_scheduled_rate_and_a_schedule_of_updates_is_refused_at_once():
+    plateau = callbacks.ReduceLROnPlateau("reward_per_step", 0.5, patience=1)
+    agent = small(kerasrl.A2C, SGD(by_steps(), clipnorm=0.1))
+    assert fit(agent, Steady, 48, epochs=3, callbacks=[plateau])["learning_rate"] == [0.375, 0.25, 0.125]
+    agent.compile(SGD(Halving()))
+    with pytest.raises(TypeError, match="BySteps"):
+        fit(agent, Steady, callbacks=[plateau])
+    assert agent.steps == 48
+
+
+def test_compile_keeps_what_it_is_not_given():
+    agent = built(kerasrl.SAC, SGD(by_steps()), compile_with={"loss": "mae", "metrics": ["mse"]})
+    actor, loss, metrics = agent.actor_optimizer, agent.loss, agent.metrics
+    agent.compile(critic_optimizer=Adam(0.25))
+    with pytest.raises(ValueError, match="other_optimizer"):
+        agent.compile(other_optimizer="sgd", loss="mse")
+    agent.compile(run_eagerly=True)
+    assert (agent.actor_optimizer, agent.loss, agent.metrics, rates_of(agent)) == (
+        actor,
+        loss,
+        metrics,
+        [0.5, 0.25, 0.5],
+    )
+    agent.compile(Adam(0.125), metrics=[])
+    assert (agent.loss, agent.metrics, rates_of(agent)) == (loss, [], [0.125] * 3)
+
+
+@pytest.mark.parametrize(("cls", "clipnorm"), [(kerasrl.DQN, 10), (kerasrl.IMPALA, 0.5), (kerasrl.SAC, None)])
+def test_a_tuned_optimizer_takes_a_rate_before_it_is_built(cls, clipnorm):
+    agent = small(cls)
+    agent.optimizer.learning_rate = 0.25
+    with pytest.raises(ValueError, match="Did you mean `learning_rate`"):
+        agent.optimizer.lr = 0.5
+    agent.compile(metrics=["mae"])
+    agent.evaluate(random_for(cls), 1, verbose=0)
+    assert (set(rates_of(agent)), agent.optimizer.global_clipnorm) == ({0.25}, clipnorm)
+
+
+def test_patterns_that_miss_a_twin_are_refused():
+    agent = built(kerasrl.TD3)
+    agent.compile(MultiOptimizer(OptimizerMap(Adam(), {agent.critic.weights[0].path: SGD()})))
+    with pytest.raises(ValueError, match="patterns that match both"):
+        fit(agent, random_for(kerasrl.TD3))
+    assert agent.steps == 0

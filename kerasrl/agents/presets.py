@@ -24,6 +24,8 @@ _OWN = (BySteps, GaussianNoise, OrnsteinUhlenbeckNoise, ReplayBuffer, Prioritize
 _CLASSES: dict[str, type] = {cls.__name__: cls for cls in _OWN} | {
     name: cls for module in (keras.optimizers, schedules) for name, cls in vars(module).items() if isinstance(cls, type)
 }
+# A table of one of these names needs a `class`.
+OBJECTS = ("replay", "noise", "learning_rate", "schedule")
 
 
 class Presets:
@@ -42,7 +44,7 @@ def make_agent(cls: Any, name: str, overrides: Mapping[str, object]) -> Any:
     if any(isinstance(value, keras.Model) for key, value in overrides.items() if key != "encoder"):
         # These shape the default networks.
         preset = {key: value for key, value in preset.items() if key not in ("hidden_units", "dueling")}
-    arguments, optimizers = split(preset | overrides)
+    arguments, optimizers = split(merge(preset, overrides))
     agent = cls(**arguments)
     agent.compile(**optimizers)
     return agent
@@ -55,23 +57,50 @@ def choose(presets: Mapping[str, Settings], name: str, agent: str) -> Settings:
     return presets[name]
 
 
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
+    """A table changes the keys that it has. One that names a `class` replaces the whole table."""
+    merged = dict(base)
+    for key, value in changes.items():
+        edits = isinstance(value, dict) and isinstance(base.get(key), dict) and not _names_class(value)
+        merged[key] = merge(base[key], value) if edits else value
+    return merged
+
+
 def split(settings: Mapping[str, object]) -> tuple[Settings, Settings]:
-    """The arguments of the constructor and those of `compile`, with objects in place of tables."""
+    """The arguments of the constructor and those of `compile`, with objects in place of tables.
+
+    An optimizer's table with no `class` stays a dict, which `compile` takes as changes to the tuned one.
+    """
     settings = dict(settings)
     if "learning_rate" in settings:
-        optimizer = settings.get("optimizer", {"class": "Adam"})
-        if not isinstance(optimizer, Mapping):
+        rate = {"learning_rate": settings.pop("learning_rate")}
+        if not isinstance(optimizer := settings.get("optimizer", {}), dict) or "class_name" in optimizer:
             raise ValueError("Pass `optimizer` or `learning_rate`, and not both.")
-        settings["optimizer"] = {**optimizer, "learning_rate": settings.pop("learning_rate")}
+        for name, table in settings.items():
+            if name.endswith("_optimizer") and isinstance(table, dict) and "class" in table:
+                settings[name] = rate | table
+        settings["optimizer"] = optimizer | rate
     made = {name: _make(name, value) for name, value in settings.items()}
     optimizers = {name: made.pop(name) for name in settings if name.endswith("optimizer")}
     return made, optimizers
 
 
+def _names_class(table: Mapping[str, object]) -> bool:
+    """In our way, or in that of Keras's configs."""
+    return isinstance(table.get("class", table.get("class_name")), str)
+
+
 def _make(name: str, value: object) -> object:
-    if not isinstance(value, Mapping) or name == "extras":
+    if name == "learning_rate" and type(value) is int:
+        return float(value)
+    if not isinstance(value, dict) or "class_name" in value:
         return value
-    arguments = {key: _make(key, item) for key, item in value.items()}
+    if not (_names_class(value) or name in OBJECTS or name.endswith("optimizer")):
+        return value
+    renamed = {key.replace("-", "_"): item for key, item in value.items()}
+    arguments = {key: _make(key, item) for key, item in renamed.items()}
+    if name.endswith("optimizer") and "class" not in arguments:
+        return arguments
     if not isinstance(kind := arguments.pop("class", None), str) or kind not in _CLASSES:
         raise ValueError(
             f"Expected the `class` of `{name}` to name a replay, a noise, an optimizer or a schedule. "

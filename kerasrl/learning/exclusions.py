@@ -1,4 +1,4 @@
-"""Keeps what `exclude_from_weight_decay` was told, which an optimizer's config leaves out."""
+"""Keeps what an optimizer's variables leave out: its exclusions from weight decay, and a rate over its schedule."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,10 +9,11 @@ import keras
 from kerasrl.backend import private
 from kerasrl.backend.private import variable_key
 from kerasrl.learning.optimizer_parts import leaves
+from kerasrl.learning.rates import AssignableRate
 
 
 class DecayExclusions:
-    """The part of an agent's saved state that holds them. An optimizer that has its own keeps those."""
+    """The part of an agent's saved state that holds them. An optimizer that has its own exclusions keeps those."""
 
     def __init__(
         self,
@@ -28,15 +29,22 @@ class DecayExclusions:
             if excluded or pattern:
                 positions = [i for i, weight in enumerate(self._weights()) if variable_key(leaf, weight) in excluded]
                 saved[key] = {"weights": positions, "names": pattern.pattern if pattern else None}
-        return {"decay_exclusions": saved} if saved else {}
+        rates = {key: rate.assigned for key, rate in self._rates().items() if rate.assigned is not None}
+        return {name: found for name, found in (("decay_exclusions", saved), ("assigned_rates", rates)) if found}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        for key, rate in self._rates().items():
+            rate.assign(state.get("assigned_rates", {}).get(key))
         weights = self._weights()
         for key, leaf in self._leaves().items():
             saved = state.get("decay_exclusions", {}).get(key)
             if saved and not any(private.decay_exclusions(leaf)):
                 excluded = {variable_key(leaf, weights[position]) for position in saved["weights"]}
                 private.set_decay_exclusions(leaf, excluded, re.compile(saved["names"]) if saved["names"] else None)
+
+    def _rates(self) -> dict[str, AssignableRate]:
+        rates = {key: private.learning_rate_source(leaf) for key, leaf in self._leaves().items()}
+        return {key: rate for key, rate in rates.items() if isinstance(rate, AssignableRate)}
 
     def _leaves(self) -> dict[str, keras.Optimizer]:
         named = self._optimizers().items()

@@ -1,8 +1,8 @@
 """What `compile` was given, and the optimizers, loss and metrics that follow from it."""
 
 import contextlib
+import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -13,7 +13,8 @@ from kerasrl import backend
 from kerasrl._types import Batch, Logs, Tensor
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.compiler import Compiler
-from kerasrl.learning.optimizers import Optimizers, Plan, as_optimizer
+from kerasrl.learning.given_optimizers import Changes, Given, UnbuiltOptimizer, combine
+from kerasrl.learning.optimizers import Optimizers, Plan
 from kerasrl.learning.targets import Targets
 from kerasrl.ops import weighted_mean
 
@@ -55,54 +56,83 @@ class Learner:
     def __init__(self, hooks: LearnerHooks, clock: Clock, compiler: Compiler) -> None:
         self.hooks, self.clock, self.compiler = hooks, clock, compiler
         self.targets = Targets()
-        self.given: dict[str, keras.Optimizer] = {}
+        self.given: Given = {}
         self.optimizers: Optimizers | None = None
         self.loss: Loss | None = None
         self.metrics: list[keras.Metric] = []
         # As the user gave them, for the config.
         self._identifiers: dict[str, object] = {}
         self._watch, self._layer_numbers = _Constants([], []), _Constants([], [])
+        self._undo_configure: Callable[[], None] = lambda: None
+        self._was_refused = False
+        # Why it cannot train. Such an agent still loads and acts.
+        self._obstacle: str | None = None
         self._spells = 0
         self._lent: keras.Optimizer | None = None
         self._fitting = threading.RLock()
 
     def configure(self, optimizers: Mapping[str, object], loss: object, metrics: Sequence[object] | None) -> None:
-        listed = [] if metrics is None else keras.tree.flatten(metrics)
+        """Changes only what is not None."""
+        if self._was_refused:
+            self._undo_configure()
+        before = {name: vars(self)[name] for name in ("given", "loss", "metrics", "_identifiers")}
+        identifiers = {"loss": None, "metrics": [], **self._identifiers}
+        made_loss, made_metrics = self.loss, self.metrics
         with self.compiler.devices.scope():
-            given = {name: as_optimizer(name, value) for name, value in optimizers.items() if value is not None}
-            made = [_as_metric(identifier) for identifier in listed]
-        self.loss = None if loss is None else keras.losses.get(loss)
-        self.given, self.metrics, self._identifiers = given, made, {"loss": loss, "metrics": listed}
+            given = combine(self._kept(), {name: value for name, value in optimizers.items() if value is not None})
+            if metrics is not None:
+                identifiers["metrics"] = listed = keras.tree.flatten(metrics)
+                made_metrics = _as_metrics(listed)
+        if loss is not None:
+            identifiers["loss"], made_loss = loss, keras.losses.get(loss)
+        self.given, self.loss, self.metrics, self._identifiers = given, made_loss, made_metrics, identifiers
+        self._undo_configure, self._was_refused = lambda: vars(self).update(before), False
 
     def compile_arguments(self) -> dict[str, object]:
         # The optimizers in use, so that a later release's defaults cannot change a saved agent.
-        optimizers = self.current_optimizers() or self.given
         how = {"jit_compile": self.compiler.jit_compile, "run_eagerly": self.compiler.run_eagerly}
-        return {**optimizers, **self._identifiers, **how}
+        return {**self._kept(), **self._identifiers, **how}
 
     def build_optimizers(self) -> None:
         halves = any(layer.compute_dtype == "float16" for layer in self.compiler.all_layers())
-        if halves and not backend.scales_loss:
-            halves = False
-            message = "Only TensorFlow scales float16 losses, so small gradients vanish. Use mixed_bfloat16."
-            warnings.warn(message, stacklevel=2)
         devices = self.compiler.devices
-        given = [variable for optimizer in self.given.values() for variable in optimizer.variables]
-        devices.require_own(self.hooks.variables() + given)
-        self.targets.follow_freezing()
-        twins = [pair for twin in self.targets.twins for pair in twin.link.followed]
-        with devices.scope():
-            self.optimizers = Optimizers(
-                self.hooks.default_optimizers(), self.given, self.optimizers, self._steps, halves, twins
+        given = [v for optimizer in self.given.values() if not isinstance(optimizer, dict) for v in optimizer.variables]
+        try:
+            devices.require_own(self.hooks.variables() + given)
+            self.targets.follow_freezing()
+            twins = [pair for twin in self.targets.twins for pair in twin.link.followed]
+            with devices.scope():
+                plan, scales = self.hooks.default_optimizers(), halves and backend.scales_loss
+                self.optimizers = Optimizers(plan, self.given, self.optimizers, self._steps, scales, twins)
+        except (TypeError, ValueError):
+            # Or every later `compile` would keep what was refused. An unbuilt agent refuses it again until then.
+            self._was_refused = True
+            if self.optimizers is not None:
+                self._undo_configure()
+            raise
+        self._undo_configure, self._was_refused = lambda: None, False
+        self._obstacle = None
+        if halves and not backend.scales_loss:
+            self._obstacle = (
+                "Only TensorFlow scales float16 losses, and without that small gradients vanish. Make the agent with "
+                "the dtype policy mixed_bfloat16, or train it on TensorFlow."
+            )
+        elif paths := self.optimizers.unequal_twin(twins):
+            self._obstacle = (
+                f'The optimizer\'s patterns treat "{paths[1]}" and its twin "{paths[0]}" differently. Compile with '
+                "patterns that match both."
             )
         self._start_watching()
 
-    def find_optimizer(self, name: str) -> keras.Optimizer | Optimizers | None:
+    def find_optimizer(self, name: str) -> keras.Optimizer | Optimizers | UnbuiltOptimizer | None:
         """What the agent's attribute of this name is. With several, `optimizer` stands for all of them."""
         if name == "optimizer" and self._lent is not None:
             return self._lent
         if self.optimizers is None:
-            return self.given.get(name)
+            given = self.given.get(name, {} if name == "optimizer" and self._identifiers else None)
+            if isinstance(given, dict):
+                return UnbuiltOptimizer(given, functools.partial(self._change_optimizer, name))
+            return given
         if name == "optimizer" and list(self.optimizers.named) != [name]:
             return self.optimizers
         return self.optimizers.named.get(name)
@@ -125,15 +155,12 @@ class Learner:
         """As `compile` would. The other optimizers keep their state."""
         if not compiled:
             raise AttributeError(f"Pass `{name}` to `compile`, which has not been called yet.")
+        if value is None:
+            raise TypeError(f"Expected `{name}` to be like keras.optimizers.Adam(1e-3). Received: None.")
         with self.compiler.lock:
-            others = {} if name == "optimizer" else self.optimizers.named if self.optimizers else self.given
-            before, self.given = self.given, {**others, name: as_optimizer(name, value)}
-            try:
-                if self.optimizers is not None:
-                    self.build_optimizers()
-            except ValueError:
-                self.given = before
-                raise
+            self.configure({name: value}, None, None)
+            if self.optimizers is not None:
+                self.build_optimizers()
 
     @contextlib.contextmanager
     def one_fit(self) -> Iterator[None]:
@@ -171,11 +198,19 @@ class Learner:
             self.optimizers.replan(self.hooks.default_optimizers())
             self._start_watching()
 
+    def call_rate_functions(self) -> None:
+        """Before each cycle, for learning rates that were given as functions."""
+        for rate in self.optimizers.rates if self.optimizers else ():
+            rate.call_function()
+
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
         """A spell of updates. It takes up the edits made since the last one."""
+        if self._obstacle:
+            raise ValueError(self._obstacle)
         with self.compiler.lock:
             self.follow_edits()
+            self.call_rate_functions()
             self.targets.resume()
             self._spells += 1
             if self.optimizers is not None:
@@ -207,7 +242,8 @@ class Learner:
     def variables(self) -> list[keras.Variable]:
         """All that an update can change."""
         variables = self.hooks.variables() + [v for metric in self.hooks.metrics() for v in metric.variables]
-        variables += self.optimizers.variables if self.optimizers else []
+        if self.optimizers is not None:
+            variables += self.optimizers.variables + [rate.variable for rate in self.optimizers.rates]
         return list({id(variable): variable for variable in variables}.values())
 
     def value_loss(
@@ -220,6 +256,15 @@ class Learner:
             return weighted_mean(default(targets - predictions), weight)
         per_sample = self.loss.call if isinstance(self.loss, keras.Loss) else self.loss
         return weighted_mean(per_sample(targets[..., None], predictions[..., None]), weight)
+
+    def _kept(self) -> Given:
+        """The optimizers in use, or until there are any, what was given."""
+        return self.current_optimizers() or self.given
+
+    def _change_optimizer(self, name: str, changes: Changes) -> None:
+        if self.optimizers is not None:
+            raise AttributeError(f"The agent has been built since this was read. Assign to `agent.{name}` afresh.")
+        self.configure({name: changes}, None, None)
 
     def _steps(self) -> Tensor:
         moment = self.clock.moment
@@ -272,6 +317,17 @@ def _is_users_flag(layer: keras.Layer, name: str) -> bool:
 
 def _equal_numbers(first: object, second: object) -> bool:
     return isinstance(first, int | float) and isinstance(second, int | float) and first == second
+
+
+def _as_metrics(identifiers: Sequence[object]) -> list[keras.Metric]:
+    """As in Keras, a name that is taken gets a number."""
+    metrics: dict[str, keras.Metric] = {}
+    for metric in map(_as_metric, identifiers):
+        name, number = metric.name, 0
+        while metric.name in metrics and metrics[metric.name] is not metric:
+            metric.name = f"{name}_{(number := number + 1)}"
+        metrics[metric.name] = metric
+    return list(metrics.values())
 
 
 def _as_metric(identifier: object) -> keras.Metric:

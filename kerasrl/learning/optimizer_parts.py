@@ -8,6 +8,7 @@ from keras.optimizers import LossScaleOptimizer, Optimizer
 
 from kerasrl.backend import private
 from kerasrl.backend.newer import MultiOptimizer, OptimizerMap
+from kerasrl.learning.rates import AssignableRate
 
 
 def unscaled(optimizer: Optimizer) -> Optimizer:
@@ -26,10 +27,10 @@ def leaves(optimizer: Optimizer) -> list[Optimizer]:
     return [p for p in nested(optimizer) if not (isinstance(p, LossScaleOptimizer) or hasattr(p, "optimizers"))]
 
 
-def clone(optimizer: Optimizer) -> Optimizer:
-    """An unbuilt optimizer with the same settings."""
+def clone(optimizer: Optimizer, changes: Mapping[str, object] | None = None) -> Optimizer:
+    """An unbuilt optimizer with the same settings, other than `changes`."""
     # Cached, since a map may give one optimizer for many variables.
-    return _like(optimizer, functools.cache(clone))
+    return _like(optimizer, functools.cache(lambda inner: clone(inner, changes)), changes)
 
 
 def rebuild(optimizer: Optimizer, variables: Sequence[keras.Variable]) -> None:
@@ -51,7 +52,9 @@ def restart_averages(optimizer: Optimizer) -> None:
             average.assign(variable.numpy())
 
 
-def _like(optimizer: Optimizer, convert: Callable[[Optimizer], Optimizer] | None) -> Optimizer:
+def _like(
+    optimizer: Optimizer, convert: Callable[[Optimizer], Optimizer] | None, changes: Mapping[str, object] | None = None
+) -> Optimizer:
     """A new optimizer like this one. It wraps the same optimizers, or what `convert` makes of them."""
     if isinstance(optimizer, LossScaleOptimizer):
         inner = convert(optimizer.inner_optimizer) if convert else optimizer.inner_optimizer
@@ -65,10 +68,14 @@ def _like(optimizer: Optimizer, convert: Callable[[Optimizer], Optimizer] | None
     vars(stand_in).update(vars(optimizer), **{private.LEARNING_RATE_SOURCE: 1.0})
     rate = private.learning_rate_source(optimizer)
     rate = rate if callable(rate) else float(optimizer.learning_rate.numpy())
-    made = type(optimizer).from_config({**stand_in.get_config(), "learning_rate": rate})
+    rate = AssignableRate(rate.source, rate.assigned) if isinstance(rate, AssignableRate) else rate
+    changes = changes or {}
+    made = type(optimizer).from_config({**stand_in.get_config(), "learning_rate": rate, **changes})
     # A subclass may leave its own settings out of its config.
     numbers = {name: value for name, value in vars(optimizer).items() if isinstance(value, int | float)}
-    vars(made).update({name: value for name, value in numbers.items() if name != "built" and name[0] != "_"})
+    vars(made).update(
+        {name: value for name, value in numbers.items() if name not in ("built", *changes) and name[0] != "_"}
+    )
     private.set_decay_exclusions(made, *private.decay_exclusions(optimizer))
     return made
 

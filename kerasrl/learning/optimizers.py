@@ -1,6 +1,6 @@
 """An agent's optimizers: what `compile` was given, matched with what the agent needs."""
 
-import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
@@ -9,14 +9,16 @@ import keras
 import numpy as np
 from keras import ops
 from keras.optimizers import LossScaleOptimizer, Optimizer
-from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasrl import _checks, backend
-from kerasrl._schedules import BySteps
+from kerasrl import backend
 from kerasrl._types import Tensor
 from kerasrl.backend import private
+from kerasrl.backend.newer import MultiOptimizer
 from kerasrl.learning.exclusions import extend_to_twins
+from kerasrl.learning.given_optimizers import Given, choose
+from kerasrl.learning.given_optimizers import as_optimizer as as_optimizer
 from kerasrl.learning.optimizer_parts import clone, leaves, nested, rebuild, restart_averages, unscaled
+from kerasrl.learning.rates import AssignableRate, is_assignable, make_assignable
 
 # For each optimizer's name: the tuned optimizer, and the variables that it trains.
 Plan = Mapping[str, tuple[Optimizer, Sequence[keras.Variable]]]
@@ -39,7 +41,7 @@ class Optimizers:
     def __init__(
         self,
         plan: Plan,
-        given: Mapping[str, Optimizer],
+        given: Given,
         previous: "Optimizers | None",
         clock: Callable[[], Tensor],
         scales_loss: bool,
@@ -52,7 +54,7 @@ class Optimizers:
         self._variables = {name: list(variables) for name, (_, variables) in plan.items()}
         self._slot_settings: dict[str, list[bool]] = {}
         for name, (default, variables) in plan.items():
-            optimizer = given.get(name, given.get("optimizer", default))
+            optimizer = choose(name, given, default)
             if previous is not None and previous.holds(name, optimizer, variables):
                 optimizer = previous.named[name]
             else:
@@ -85,7 +87,7 @@ class Optimizers:
         rate = self.optimizers[0].learning_rate
         # Inside an update, the clock is a tensor, and the rate must be one too.
         on_host = isinstance(self._clock(), int)
-        return _SharedRate(rate, self) if on_host and isinstance(rate, keras.Variable) else rate
+        return _SharedRate(rate, self) if on_host and is_assignable(self.optimizers[0]) else rate
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("_") or not all(_is_setting(optimizer, name) for optimizer in self.optimizers):
@@ -100,13 +102,14 @@ class Optimizers:
             super().__setattr__(name, value)
             return
         if name == "learning_rate":
-            scheduled = any(callable(private.learning_rate_source(optimizer)) for optimizer in self.optimizers)
-            if scheduled and not callable(value):
+            if not callable(value) and not all(map(is_assignable, self.optimizers)):
                 raise TypeError(f"A rate that follows a schedule cannot be set to a number. Set {self._choices()}.")
         elif hasattr(type(self), name) or not all(_is_setting(optimizer, name) for optimizer in self.optimizers):
             raise AttributeError(f"`{name}` is not a setting of all the agent's optimizers. Set {self._choices()}.")
         for optimizer in self.optimizers:
             setattr(optimizer, name, value)
+            if name == "learning_rate":
+                self._bind(optimizer)
 
     def get_config(self) -> dict[str, object]:
         """Each optimizer's config, under its name."""
@@ -140,6 +143,10 @@ class Optimizers:
     def named(self) -> Mapping[str, Optimizer]:
         return self._named
 
+    @property
+    def rates(self) -> list[AssignableRate]:
+        return self._rates
+
     def follow_weights(self, restart: bool = False) -> None:
         """Renews the copies of the weights that an optimizer took when it was built, if it has yet to step.
 
@@ -171,6 +178,15 @@ class Optimizers:
             if name in tables or isinstance(value, int | float | np.number | None)
         ]
 
+    def unequal_twin(self, twins: Sequence[tuple[keras.Variable, keras.Variable]]) -> tuple[str, str] | None:
+        """The paths of a twin's weight and of its source, if an optimizer's patterns tell them apart."""
+        for name, optimizer in self._named.items():
+            trained = set(map(id, self._variables[name]))
+            for copy, source in (pair for pair in twins if trained.issuperset(map(id, pair))):
+                if _treatment(optimizer, copy) != _treatment(optimizer, source):
+                    return copy.path, source.path
+        return None
+
     def replan(self, plan: Plan) -> None:
         """Follows frozen or thawed layers, and settings. Each optimizer stays the same object, and keeps its state."""
         for name, (_, variables) in plan.items():
@@ -189,9 +205,12 @@ class Optimizers:
         return same_slots and list(map(id, variables)) == list(map(id, self._variables[name]))
 
     def _follow_clock(self) -> None:
-        for leaf in self.optimizers:
-            if isinstance(schedule := private.learning_rate_source(leaf), BySteps):
-                leaf.learning_rate = schedule.following(self._clock)
+        self._rates = [rate for leaf in self.optimizers if (rate := self._bind(leaf))]
+
+    def _bind(self, optimizer: Optimizer) -> AssignableRate | None:
+        if rate := make_assignable(optimizer):
+            rate.clock = self._clock
+        return rate
 
     def _choices(self) -> str:
         return "one of them: " + ", ".join(f"`agent.{name}`" for name in self._named)
@@ -202,8 +221,8 @@ class _SharedRate(float):
 
     _owner: Optimizers
 
-    def __new__(cls, rate: keras.Variable, owner: Optimizers) -> "_SharedRate":
-        made = super().__new__(cls, rate.numpy())
+    def __new__(cls, rate: Tensor, owner: Optimizers) -> "_SharedRate":
+        made = super().__new__(cls, ops.convert_to_numpy(rate))
         made._owner = owner
         return made
 
@@ -221,17 +240,6 @@ class _SharedRate(float):
         setattr(self._owner, "learning_rate", value)  # noqa: B010
 
 
-def as_optimizer(name: str, value: object) -> Optimizer:
-    _checks.refuse_legacy_keras(name, value)
-    if not isinstance(value, Optimizer | str | dict):
-        raise TypeError(f"Expected `{name}` to be like keras.optimizers.Adam(1e-3). Received: {value!r}.")
-    optimizer = keras.optimizers.get(value)
-    for rate in map(private.learning_rate_source, leaves(optimizer)):
-        if callable(rate) and not isinstance(rate, LearningRateSchedule):
-            _check_rate_function(name, rate)
-    return optimizer
-
-
 def _built(optimizer: Optimizer, variables: Sequence[keras.Variable], shared: bool, scales_loss: bool) -> Optimizer:
     """The optimizer or a copy of it, built, and in a `LossScaleOptimizer` if one is wanted and can run."""
     if isinstance(optimizer, LossScaleOptimizer) and not backend.scales_loss:
@@ -247,6 +255,14 @@ def _built(optimizer: Optimizer, variables: Sequence[keras.Variable], shared: bo
     return optimizer
 
 
+def _treatment(optimizer: Optimizer, variable: keras.Variable) -> tuple[Optimizer, bool]:
+    """The optimizer that steps a variable, and whether it is one of Muon's `exclude_layers`."""
+    if isinstance(optimizer := unscaled(optimizer), MultiOptimizer):
+        optimizer = private.optimizer_map(optimizer)(variable)
+    patterns = getattr(optimizer, "exclude_layers", ()) if len(variable.shape) == 2 else ()
+    return optimizer, any(re.search(pattern, variable.path) for pattern in patterns)
+
+
 def _rename(optimizer: Optimizer, name: str) -> None:
     """Callbacks log each rate under its optimizer's name."""
     several = leaves(optimizer)
@@ -260,17 +276,3 @@ def _slot_settings(optimizer: Optimizer) -> list[bool]:
 
 def _is_setting(optimizer: Optimizer, name: str) -> bool:
     return isinstance(vars(optimizer).get(name, ...), int | float | np.number | None)
-
-
-def _check_rate_function(name: str, rate: Callable[..., object]) -> None:
-    fix = "For a rate that changes, use a LearningRateSchedule or the callback LearningRateScheduler."
-    try:
-        inspect.signature(rate).bind()
-    except TypeError:
-        message = f"The learning rate of `{name}` takes arguments, but Keras calls such a function with none. {fix}"
-        raise TypeError(message) from None
-    warnings.warn(
-        f"The learning rate of `{name}` is a function, which is called only while the update is compiled. Numbers "
-        f"that it reads from outside the agent may stay as they were then. {fix}",
-        stacklevel=2,
-    )

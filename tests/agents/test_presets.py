@@ -20,8 +20,8 @@ def test_every_preset_makes_a_compiled_agent(cls):
         assert name in ("fast", "frugal", *gymnasium.registry) or name.startswith("MinAtar/")
         agent = cls.from_preset(name)
         assert type(agent) is cls and agent.compiled
-        # Or `learning_rate` would lose the other settings of the agent's own optimizer.
-        assert "optimizer" in settings
+        agent.optimizer.learning_rate = 0.25
+        assert float(agent.optimizer.learning_rate) == 0.25
         for key, value in settings.items():
             assert isinstance(value, dict) or np.array_equal(getattr(agent, key), value)
 
@@ -60,6 +60,17 @@ def test_overrides_subclasses_and_slips():
         Mine.from_preset("fast", gama=0.5)
     with pytest.raises(ValueError, match="not both"):
         Mine.from_preset("fast", optimizer="sgd", learning_rate=0.1)
+
+
+def test_mappings_that_are_no_tables_pass_as_they_are():
+    class Mine(kerasrl.DQN):
+        def __init__(self, *, prices, **kwargs):
+            super().__init__(**kwargs)
+            self.total = sum(prices.values())
+
+    space = spaces.Dict({"class": spaces.Discrete(2)})
+    agent = Mine.from_preset("fast", prices={"a-b": 2}, observation_space=space, action_space=space, hidden_units=[4])
+    assert (agent.total, agent.observation_space, agent.action_space) == (2, space, space)
 
 
 class Codes(Steady):
