@@ -1,5 +1,6 @@
 """Stopping at a target."""
 
+import math
 from collections.abc import Mapping
 
 import keras
@@ -31,6 +32,14 @@ class StopAt(keras.callbacks.Callback):
         self.monitor = _checks.instance_of(str, '"val_episode_return"')("monitor", monitor)
         self.value = _checks.number()("value", value)
         self.mode = _checks.one_of("auto", "min", "max")("mode", mode)
+        self.latest = math.nan
+
+    @property
+    def is_reached(self) -> bool:
+        return bool(self.latest <= self.value if self.mode == "min" else self.latest >= self.value)
+
+    def on_train_begin(self, logs: object = None) -> None:
+        self.latest = math.nan
 
     def on_train_batch_end(self, batch: int, logs: Mapping[str, float] | None = None) -> None:
         if self.monitor in ("steps", "episodes"):
@@ -40,6 +49,6 @@ class StopAt(keras.callbacks.Callback):
         logs = logs or {}
         if self.monitor not in logs:
             raise ValueError(f'StopAt monitors "{self.monitor}", but the logs are: {", ".join(logs)}.')
-        current = logs[self.monitor]
-        if current <= self.value if self.mode == "min" else current >= self.value:
+        self.latest = logs[self.monitor]
+        if self.is_reached:
             self.model.stop_training = True

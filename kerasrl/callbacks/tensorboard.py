@@ -10,6 +10,8 @@ import keras
 class TensorBoard(keras.callbacks.TensorBoard):
     """Keras's callback, with the agent's lifetime `steps` as the x axis. So a second `fit` goes on from the first.
 
+    `imitate` takes no steps, so there the x axis counts epochs, and batches.
+
     Args:
         log_dir: Where the events go.
         histogram_freq: Epochs between histograms of the weights, or 0 for none.
@@ -36,7 +38,7 @@ class TensorBoard(keras.callbacks.TensorBoard):
             return
         writer = self._cycle_writer or self.summary.create_file_writer(os.path.join(self.log_dir, "batches"))
         self._cycle_writer = writer
-        with writer.as_default(step=self.model.steps):
+        with writer.as_default(step=self._x(logs, self._cycles)):
             for name, value in (logs or {}).items():
                 if value == value:
                     self.summary.scalar(f"batch_{name}", value)
@@ -46,7 +48,7 @@ class TensorBoard(keras.callbacks.TensorBoard):
         periods = self.histogram_freq, self.embeddings_freq
         self.histogram_freq, self.embeddings_freq = (int(bool(period) and epoch % period == 0) for period in periods)
         try:
-            super().on_epoch_end(self.model.steps, logs)
+            super().on_epoch_end(self._x(logs, epoch), logs)
         finally:
             self.histogram_freq, self.embeddings_freq = periods
 
@@ -55,3 +57,6 @@ class TensorBoard(keras.callbacks.TensorBoard):
         if self._cycle_writer is not None:
             self._cycle_writer.close()
             self._cycle_writer = None
+
+    def _x(self, logs: Mapping[str, float] | None, count: int) -> int:
+        return int(self.model.steps) if logs and "steps" in logs else count

@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from keras.callbacks import BackupAndRestore, Callback, EarlyStopping, ModelCheckpoint
 
@@ -59,6 +60,9 @@ def prepared(checkpoints: RunFiles, callbacks: list[Callback]) -> Iterator[list[
                     callback.filepath = _stand_in(checkpoints, callback.filepath, stack)
         for backup in backups:
             files.require_usable(_backup_file(backup))
+            for callback in others:
+                if isinstance(callback, ModelCheckpoint) and _is_same(callback.filepath, _backup_file(backup)):
+                    raise ValueError(f"{callback.filepath} is the backup's own file. Give the checkpoint another name.")
         backups = [_RemoteBackup(checkpoints, b, stack) if files.is_url(b.backup_dir) else b for b in backups]
         for backup in backups:
             # It is written in place, so a kill can leave it torn, and the checkpoint knows the epoch anyway.
@@ -66,6 +70,37 @@ def prepared(checkpoints: RunFiles, callbacks: list[Callback]) -> Iterator[list[
                 with contextlib.suppress(FileNotFoundError):
                     os.remove(os.path.join(backup.backup_dir, name))
         yield others + backups
+
+
+def end(backup: BackupAndRestore, logs: dict[str, float]) -> None:
+    """`on_train_end`, where Keras would remove the whole folder, with whatever else is in it."""
+    if isinstance(backup, _RemoteBackup) or not backup.delete_checkpoint:
+        backup.on_train_end(logs)
+        return
+    backup.delete_checkpoint = False
+    try:
+        backup.on_train_end(logs)
+    finally:
+        backup.delete_checkpoint = True
+    remove(backup.backup_dir)
+
+
+def remove(folder: str | os.PathLike[str]) -> None:
+    """The files of a local backup, and its folder if that is then empty."""
+    for name in (private.BACKUP_EPOCH, private.BACKUP_WEIGHTS):
+        for ending in (".bkp", ""):
+            files.remove(os.path.join(folder, name + ending))
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)
+
+
+def saved_progress(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Where `fit` stood when it wrote this checkpoint. It is empty if there is none."""
+    return (checkpoint.read_header(str(path)).get("position") or {}) if files.exists(str(path)) else {}
+
+
+def _is_same(first: str, second: str) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def _backup_file(backup: BackupAndRestore) -> str:
@@ -106,8 +141,6 @@ class _RemoteBackup(BackupAndRestore):
 
 def _defend_best_file(callback: ModelCheckpoint, key: str, path: str) -> None:
     """A kill between the best file and the backup leaves the file with a better score than the backup knows."""
-    if files.exists(path):
-        position = checkpoint.read_header(path).get("position") or {}
-        best = position.get("monitors", {}).get(key, {}).get("best")
-        if best is not None and callback.monitor_op(best, callback.best):
-            callback.best = best
+    best = saved_progress(path).get("monitors", {}).get(key, {}).get("best")
+    if best is not None and callback.monitor_op(best, callback.best):
+        callback.best = best

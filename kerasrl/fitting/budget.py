@@ -8,6 +8,8 @@ from kerasrl import _checks
 
 _EPOCHS = 10
 _STEPS_PER_EPOCH = 10_000
+# The steps of a run that something else will stop.
+ENDLESS = 10**12
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from kerasrl.fitting.logs import EpochLogs
 from kerasrl.fitting.loops import Listeners, Loop
 from kerasrl.fitting.parts import Parts, metrics_of
 from kerasrl.fitting.progress import Progress
+from kerasrl.fitting.zero_sum import ZeroSumWatch
 from kerasrl.saving.checkpoint import RunFiles
 
 
@@ -39,13 +40,17 @@ class Epochs:
         self._position = backup.Position(hooks.callbacks)
         self._interrupts = Interrupts()
         self._worst_scores = tuners.worst_scores(hooks.callbacks)
+        self._zero_sum = ZeroSumWatch(members, has_opponent="win_rate" in loop.keys)
         self._spent, self._diverged = 0, False
 
     def check_monitors(self, complete: bool) -> None:
         """`complete` says whether the keys of `train_step` are known."""
-        callbacks = self._hooks.callbacks
+        callbacks, metrics = self._hooks.callbacks, metrics_of(self._members)
+        self._logs.require_distinct(metrics)
+        monitors.check_names(callbacks, self._logs.values)
+        monitors.check_rates(callbacks)
         monitors.check_monitors(callbacks, self._logs.values, complete)
-        monitors.choose_modes(callbacks, metrics_of(self._members))
+        monitors.choose_modes(callbacks, metrics, self._logs.info_logs())
         # Until they are, a monitor may name one that has yet to appear.
         for monitor in () if complete else map(monitors.monitor_of, callbacks):
             if monitor and monitor.endswith("loss"):
@@ -82,9 +87,11 @@ class Epochs:
             for learner in self._learners:
                 learner.finish()
             for callback in self._hooks.callbacks:
-                # It would delete the backup, which is the way back from a divergence.
-                if not (self._diverged and isinstance(callback, BackupAndRestore)):
+                if not isinstance(callback, BackupAndRestore):
                     callback.on_train_end(logs)
+                # The backup is the way back from a divergence.
+                elif not self._diverged:
+                    backup.end(callback, logs)
 
     def _begin(self) -> None:
         checkpoints, hooks = self._checkpoints, self._hooks
@@ -98,6 +105,7 @@ class Epochs:
                 restored = checkpoints.loaded_position
         if restored is not None:
             self._position.resume(restored, checkpoints.locate)
+            self._model.stop_training |= monitors.have_stopped(hooks.callbacks)
         checkpoints.position, checkpoints.loaded_position = self._position, None
         watched = bool(hooks.watching("on_train_batch_begin", "on_batch_begin", "on_train_batch_end", "on_batch_end"))
         listeners = Listeners(hooks.extra("on_env_step"), hooks.extra("on_episode_end"), self._logs.info_keys, watched)
@@ -114,10 +122,13 @@ class Epochs:
         while batch == 0 or (self._spent < goal and not self._model.stop_training):
             for callback in starters:
                 callback.on_train_batch_begin(batch, {})
-            for learner in self._learners if has_listeners else ():
-                learner.follow_edits()
+            for learner in self._learners:
+                if has_listeners:
+                    learner.follow_edits()
+                learner.call_rate_functions()
             cycle = self._loop.cycle(self._interrupts, goal - self._spent)
             logs.add_cycle(cycle)
+            self._zero_sum.add(cycle.episodes)
             self._spent += cycle.steps
             for name, report in cycle.reports.items():
                 if report.diverged:
@@ -145,6 +156,7 @@ class Epochs:
         stale, unmeasured = logs.values.keys() - logs.fresh, logs.unmeasured()
         self._position.epoch, self._position.spent = epoch + 1, self._spent
         progress.report_epoch(epoch, epochs, values, logs.info_keys)
+        self._zero_sum.check([*map(monitors.monitor_of, self._hooks.callbacks), *self._worst_scores], values)
         for callback in self._unharmed(self._hooks.callbacks):
             if isinstance(callback, BackupAndRestore):
                 self._hooks.undo_swaps()

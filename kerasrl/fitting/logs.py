@@ -1,5 +1,6 @@
 """The figures of an epoch."""
 
+import collections
 import math
 import time
 import warnings
@@ -15,12 +16,13 @@ from kerasrl.learning.updates import Report
 
 EPISODE_KEYS = ("episode_return", "episode_length", "reward_per_step")
 _RUN_KEYS = ("episodes", "steps", "steps_per_second", "env_seconds", "agent_seconds", "loss")
+_EVALUATE_KEYS = ("episode_return_std", "episode_returns", "episode_lengths")
 
 
 def check_info_keys(info_keys: str | Iterable[str]) -> InfoKeys:
     names = [info_keys] if isinstance(info_keys, str) else list(info_keys)
     for key in names:
-        if not isinstance(key, str) or key in EPISODE_KEYS + _RUN_KEYS or key.startswith("val_"):
+        if not isinstance(key, str) or key in EPISODE_KEYS + _RUN_KEYS + _EVALUATE_KEYS or key.startswith("val_"):
             raise ValueError(f"Expected `info_keys` to list names that no other log has. Received: {key!r}.")
     if not isinstance(info_keys, Mapping):
         return dict.fromkeys(names, "last")
@@ -84,8 +86,21 @@ class EpochLogs:
         if clashes := set(info_keys) & set(others):
             raise ValueError(f"Expected `info_keys` to list names that no other log has. Received: {clashes}.")
         keys = [*EPISODE_KEYS, *info_keys, *_RUN_KEYS, *others, *(f"val_{key}" for key in validated_keys)]
+        # `loss` is the one of our names that `train_step` fills in.
+        self._counts = collections.Counter(keys) - collections.Counter({"loss"}.intersection(update_keys))
+        self._untraced = set(keys) - {*update_keys, "loss"}
         self.values = dict.fromkeys(keys, math.nan)
         self.fresh: set[str] = set()
+
+    def require_distinct(self, metrics: Collection[str]) -> None:
+        """As in Keras, `train_step` may return the results of compiled metrics, which are logged anyway."""
+        repeatable = set(metrics) - {*EPISODE_KEYS, *_RUN_KEYS, *self._status()}
+        _refuse_clashes([key for key, count in self._counts.items() if count > 1 + (key in repeatable)])
+
+    def info_logs(self) -> set[str]:
+        """The logs of `info_keys`, also those of validation sets and members."""
+        ours = [key for key in self.values if key.endswith("episode_length") and key not in self.info_keys]
+        return {key.removesuffix("episode_length") + name for key in ours for name in self.info_keys}
 
     def start_epoch(self) -> None:
         self._episodes = EpisodeFigures(self.info_keys)
@@ -133,12 +148,22 @@ class EpochLogs:
         """A team's `loss` is the mean of its members'."""
         means = {name: report.means() for name, report in self._reports.items()}
         figures = {log_name(name, key): value for name, own in means.items() for key, value in own.items()}
+        # An eager `train_step` shows its names only now.
+        _refuse_clashes(figures.keys() & self._untraced)
         losses = [own["loss"] for own in means.values() if "loss" in own]
         return figures | {"loss": sum(losses) / len(losses)} if losses else figures
 
     def unmeasured(self) -> set[str]:
         """The keys that have no value yet, as of the last `read`. A loss that became NaN has one."""
         return {key for key, value in self.values.items() if math.isnan(value)} - (self.fresh & {"loss"})
+
+
+def _refuse_clashes(keys: Collection[str]) -> None:
+    if keys:
+        raise ValueError(
+            f"Two logs would be `{min(keys)}`. Rename the one of yours: a member of the team, a set of "
+            "`validation_env`, an entry of `info_keys`, a metric, or a log of `train_step` or `status_logs`."
+        )
 
 
 class Measured(dict[str, float]):

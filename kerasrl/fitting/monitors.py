@@ -11,6 +11,7 @@ from keras.callbacks import (
     CSVLogger,
     EarlyStopping,
     History,
+    LearningRateScheduler,
     ModelCheckpoint,
     ReduceLROnPlateau,
 )
@@ -20,9 +21,20 @@ from kerasrl.backend.newer import OrbaxCheckpoint
 from kerasrl.callbacks import RecordVideo, StopAt, TensorBoard
 from kerasrl.fitting.averages import SwapAverages
 from kerasrl.fitting.logs import Measured
+from kerasrl.learning.optimizer_parts import leaves
+from kerasrl.learning.rates import is_assignable
 
 _MAXIMIZED = ("episode_return", "reward_per_step", "win_rate")
-_REMEMBERED = ("best", "wait", "best_epoch", "cooldown_counter")
+_MINIMIZED = ("loss", "loss_rate")
+_REMEMBERED = {
+    "best": float,
+    "latest": float,
+    "wait": int,
+    "best_epoch": int,
+    "stopped_epoch": int,
+    "cooldown_counter": int,
+}
+_SET_RATES = (LearningRateScheduler, ReduceLROnPlateau)
 _CHECKPOINTS = (ModelCheckpoint, OrbaxCheckpoint)
 # These fix their columns, fill in a file's name or watch a log, so they get every key, with NaN for no value.
 _NEED_ALL_KEYS = (History, CSVLogger, EarlyStopping, ReduceLROnPlateau, StopAt, *_CHECKPOINTS)
@@ -59,20 +71,52 @@ def check_monitors(callbacks: Sequence[Callback], keys: Collection[str], complet
             warnings.warn(message, stacklevel=2)
 
 
-def choose_modes(callbacks: Sequence[Callback], metrics: Mapping[str, keras.Metric]) -> None:
-    directions = {name: private.metric_direction(metric) for name, metric in metrics.items()} | {"loss_rate": "min"}
+def check_names(callbacks: Sequence[Callback], keys: Collection[str]) -> None:
+    """Refuses a log of the user's under a name that one of these callbacks has a figure of its own for."""
+    for callback in callbacks:
+        taken = ["epoch"] if isinstance(callback, CSVLogger | ModelCheckpoint) else []
+        if isinstance(callback, ModelCheckpoint) and callback.save_freq != "epoch":
+            taken.append("batch")
+        if isinstance(callback, (*_SET_RATES, keras.callbacks.TensorBoard)):
+            several = getattr(callback.model.optimizer, "optimizers", ())
+            taken += [f"learning_rate_{optimizer.name}" for optimizer in several] or ["learning_rate"]
+        if clashes := [key for key in taken if key in keys]:
+            raise ValueError(
+                f'{type(callback).__name__} has a "{clashes[0]}" of its own. Rename your log of that name, in '
+                "`info_keys` or `train_step`."
+            )
+
+
+def check_rates(callbacks: Sequence[Callback]) -> None:
+    """Keras would refuse only when the callback first sets a rate, which may be hours into the run."""
+    for callback in callbacks:
+        if isinstance(callback, _SET_RATES) and not all(map(is_assignable, leaves(callback.model.optimizer))):
+            raise TypeError(
+                f"{type(callback).__name__} cannot set a learning rate that follows a schedule of updates. Give the "
+                "optimizer a number, or wrap the schedule in `kerasrl.BySteps`."
+            )
+
+
+def choose_modes(
+    callbacks: Sequence[Callback], metrics: Mapping[str, keras.Metric], info_logs: Collection[str] = ()
+) -> None:
+    """`info_logs` have names that the environment chose, so their endings say nothing."""
+    directions = {name: private.metric_direction(metric) for name, metric in metrics.items()}
     for callback in callbacks:
         if getattr(callback, "mode", None) != "auto" or not isinstance(getattr(callback, "monitor", None), str):
             continue
-        name = callback.monitor.removeprefix("val_")
-        # A team's logs start with a member's name.
-        if name.endswith(_MAXIMIZED):
-            callback.mode = "max"
-        elif name.endswith("loss") or name in directions or monitor_of(callback) is None:
-            callback.mode = directions.get(name, "min")
-        elif _is_stock(callback):
+        monitor = callback.monitor
+        name = monitor if monitor in directions else monitor.removeprefix("val_")
+        # The name of a validation set or of a member may come first.
+        mode = "max" if name.endswith(_MAXIMIZED) else "min" if name.endswith(_MINIMIZED) else None
+        is_unclear = mode is not None and monitor in info_logs and name not in ("win_rate", "loss_rate")
+        if monitor_of(callback) is None:
+            callback.mode = mode or "min"
+        elif name in directions or (mode and not is_unclear):
+            callback.mode = "max" if mode == "max" else directions.get(name, mode)
+        elif _is_stock(callback) or (is_unclear and isinstance(callback, StopAt)):
             raise ValueError(
-                f'{type(callback).__name__} cannot tell whether more "{callback.monitor}" is better. '
+                f'{type(callback).__name__} cannot tell whether more "{monitor}" is better. '
                 'Pass `mode="max"` or `mode="min"`.'
             )
 
@@ -135,14 +179,23 @@ def remember(callbacks: Sequence[Callback]) -> dict[str, dict[str, float]]:
 def recall(callbacks: Sequence[Callback], remembered: Mapping[str, Mapping[str, float]]) -> None:
     for key, callback in by_key(callbacks).items():
         for name, value in remembered.get(key, {}).items():
-            setattr(callback, name, value if name == "best" else int(value))
+            setattr(callback, name, _REMEMBERED[name](value))
+
+
+def have_stopped(callbacks: Sequence[Callback]) -> bool:
+    """After `recall`: whether the run had ended, by the target and the patience that the callbacks have now."""
+    return any(
+        (isinstance(callback, StopAt) and callback.is_reached)
+        or (isinstance(callback, EarlyStopping) and callback.stopped_epoch > 0 and callback.wait >= callback.patience)
+        for callback in callbacks
+    )
 
 
 def by_key(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """The stock monitoring callbacks, under names that the same script gives them again."""
+    """`StopAt` and the stock monitoring callbacks, under names that the same script gives them again."""
     found: dict[str, Callback] = {}
     for callback in callbacks:
-        if _is_stock(callback) and monitor_of(callback):
+        if (_is_stock(callback) or isinstance(callback, StopAt)) and monitor_of(callback):
             key = f"{type(callback).__name__}:{callback.monitor}:{callback.mode}"
             while key in found:
                 key += "+"

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from tqdm.auto import tqdm
 
 from kerasrl import _checks
+from kerasrl.fitting.budget import ENDLESS
 
 check_verbose = _checks.one_of("auto", 0, 1, 2)
 
@@ -17,15 +18,20 @@ class Progress:
     def __init__(self, verbose: int | str, total: int, done: int = 0, unit: str = "step") -> None:
         if verbose == "auto":
             verbose = 1 if sys.stdout.isatty() or "ipykernel" in sys.modules else 2
-        self._verbose, self._bar = verbose, None
+        self._verbose, self._bar, self._total = verbose, None, total
         if verbose == 1:
             self._bar = tqdm(
-                total=total, initial=done, unit=unit, unit_scale=total > 999, file=sys.stdout, dynamic_ncols=True
+                total=total if total < ENDLESS else None,
+                initial=done,
+                unit=unit,
+                unit_scale=total > 999,
+                file=sys.stdout,
+                dynamic_ncols=True,
             )
 
     def advance(self, done: int) -> bool:
         """Returns whether the bar was redrawn."""
-        return self._bar is not None and bool(self._bar.update(min(done, self._bar.total) - self._bar.n))
+        return self._bar is not None and bool(self._bar.update(min(done, self._total) - self._bar.n))
 
     def show(self, logs: dict[str, float]) -> None:
         if self._bar is not None:
@@ -37,7 +43,7 @@ class Progress:
         if math.isnan(logs["episode_return"]):
             keys = (keys[0], "reward_per_step", *keys[1:])
         self.show(logs)
-        self.write(f"Epoch {epoch + 1}/{epochs} - {_format(logs, keys)}")
+        self.write(f"Epoch {epoch + 1}{f'/{epochs}' if self._total < ENDLESS else ''} - {_format(logs, keys)}")
 
     def report(self, logs: dict[str, float], prefix: str = "") -> None:
         self.write(prefix + _format(logs, tuple(logs)))

@@ -1,9 +1,11 @@
 """Stock callbacks, unmodified, each by its effect."""
 
+import contextlib
 import csv
 import io
 import os
 import signal
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -14,6 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tqdm.keras import TqdmCallback
 
 import kerasrl
+from kerasrl.fitting import monitors
+from kerasrl.fitting.zero_sum import ZeroSumWatch
 from tests.toys import VECTOR, Counter, Random, Scores, Steady, fit, random_for, recording, small
 
 
@@ -161,6 +165,91 @@ def test_a_monitor_that_cannot_work_is_refused_before_training(callback, message
     assert agent.steps == 0
 
 
+def test_the_end_of_fit_removes_only_the_backup(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    best = callbacks.ModelCheckpoint(tmp_path / "last.weights.h5", save_weights_only=True)
+    backups = [callbacks.BackupAndRestore(folder, double_checkpoint=True) for folder in (tmp_path, tmp_path / "own")]
+    agent = recording(kerasrl.A2C)
+    fit(agent, Steady, 32, callbacks=[best, *backups])
+    assert sorted(os.listdir(tmp_path)) == ["last.weights.h5", "notes.txt"] and backups[0].delete_checkpoint
+    same = callbacks.ModelCheckpoint(tmp_path / "latest.weights.h5", save_weights_only=True)
+    with pytest.raises(ValueError, match="backup's own file"):
+        fit(agent, Steady, callbacks=[same, *backups])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda more: kerasrl.callbacks.StopAt("steps", 32 + 16 * more),
+        lambda more: kerasrl.callbacks.StopAt("val_episode_return", -2 - more, "min"),
+        lambda more: callbacks.EarlyStopping("val_episode_return", patience=1 + more),
+    ],
+)
+def test_a_run_that_was_stopped_resumes_only_for_a_further_goal(make, tmp_path):
+    steps = []
+    for more, scores in ((0, [-1, -2]), (0, [-3, -4]), (1, [-3, -4])):
+        agent, backup = recording(kerasrl.A2C), callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False)
+        scored(agent, scores, backup, make(more), epochs=5)
+        steps.append(agent.steps)
+    assert steps == [32, 32, 48]
+
+
+@pytest.mark.parametrize(
+    ("monitor", "mode"),
+    [("val_a_loss_rate", "min"), ("val_a_b_win_rate", "max"), ("red_critic_loss", "min"), ("val_win_rate", "max")],
+)
+def test_a_prefix_does_not_change_the_mode(monitor, mode):
+    used = [kerasrl.callbacks.StopAt(monitor, 1), callbacks.EarlyStopping(monitor)]
+    monitors.choose_modes(used, {})
+    assert [callback.mode for callback in used] == [mode, mode]
+
+
+@pytest.mark.parametrize(
+    ("key", "callback", "message"),
+    [
+        ("profit_and_loss", callbacks.EarlyStopping("val_a_profit_and_loss"), "cannot tell whether more"),
+        ("rival_win_rate", kerasrl.callbacks.StopAt("rival_win_rate", 1), "cannot tell whether more"),
+        ("epoch", callbacks.CSVLogger("unused.csv"), 'has a "epoch" of its own'),
+        ("learning_rate", callbacks.LearningRateScheduler(lambda epoch: 0.1), 'has a "learning_rate" of its own'),
+        ("episode_returns", callbacks.Callback(), "no other log has"),
+    ],
+)
+def test_an_info_key_is_not_taken_for_one_of_ours(key, callback, message):
+    agent = recording(kerasrl.A2C)
+    with pytest.raises(ValueError, match=message):
+        fit(agent, Steady, info_keys=[key], validation_env={"a": Steady}, callbacks=[callback])
+    assert agent.steps == 0
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_log_of_train_step_cannot_hide_one_of_ours(eager):
+    class Hiding(kerasrl.A2C):
+        def train_step(self, data):
+            return {"loss": keras.ops.zeros(()), "episode_return": keras.ops.ones(())}
+
+    with pytest.raises(ValueError, match="Two logs would be `episode_return`"):
+        fit(small(Hiding, compile_with={"run_eagerly": eager}), Steady)
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "monitor", "value", "refused"),
+    [
+        ([(1, -1), (0, 0)], "val_episode_return", 0, True),
+        ([(1, -1), (-1, 1)], "val_easy_reward_per_step", 0, True),
+        ([(1, 0), (0, 1)], "episode_return", 0.5, True),
+        ([(1, -1), (0, 0)], "val_red_episode_return", 0, False),
+        ([(1, -1), (0, 0)], "val_versus_episode_return", 0, False),
+        ([(1, -1), (0, 0), (1, 1)], "val_episode_return", 0, False),
+        ([(-1, -3), (-1, -3)], "val_episode_return", -2, False),
+    ],
+)
+def test_a_monitor_that_averages_winners_with_losers_is_refused(outcomes, monitor, value, refused):
+    watch = ZeroSumWatch(["red"], has_opponent=False)
+    watch.add([SimpleNamespace(total=(a + b) / 2, players={"a": a, "b": b}) for a, b in outcomes])
+    with pytest.raises(ValueError, match="Versus") if refused else contextlib.nullcontext():
+        watch.check([None, monitor], {monitor: value, "val_versus_win_rate": 0.5})
+
+
 def test_a_callback_may_supply_the_monitored_log():
     supply = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(profit=-epoch))
     stop = callbacks.EarlyStopping("profit", mode="max", patience=1)
@@ -204,3 +293,15 @@ def test_an_interrupted_agent_saves_and_goes_on(source, tmp_path):
     assert (agent.steps, len(agent.replay), agent.updates) == (32, 32, 4)
     agent.save_weights(tmp_path / "agent.weights.h5")
     assert fit(agent, Counter)["steps"] == [64, 96]
+
+
+@pytest.mark.tensorflow
+def test_without_steps_our_tensorboard_counts_epochs(tmp_path):
+    agent = small(kerasrl.A2C, observation_space=VECTOR, action_space=Random().action_space)
+    rows = {"observation": np.zeros((8, 3)), "action": np.zeros(8, int)}
+    agent.imitate(rows, epochs=3, callbacks=[kerasrl.callbacks.TensorBoard(tmp_path)], verbose=0)
+    assert [event.step for event in EventAccumulator(str(tmp_path / "train")).Reload().Tensors("epoch_loss")] == [
+        0,
+        1,
+        2,
+    ]
