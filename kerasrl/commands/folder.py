@@ -4,10 +4,13 @@ import csv
 import io
 import json
 import math
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kerasrl.backend import private
+from kerasrl.fitting.backup import saved_progress
 from kerasrl.saving import files
 
 # A spreadsheet would run a cell that starts with one of these.
@@ -15,7 +18,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class SeedFolder:
-    """Each file is replaced whole. `result` is written last, and marks the seed as finished."""
+    """The log grows, and other files are replaced whole. `result` comes last, and marks the seed as finished."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -33,14 +36,30 @@ class SeedFolder:
         ]
         return bool(set(found) - {self.settings, self.versions})
 
+    def backed_up_epoch(self) -> int:
+        return int(saved_progress(self.backup / private.BACKUP_WEIGHTS).get("epoch", 0))
+
+    def require_resumable(self) -> None:
+        """A kill leaves the log and the best agent at most one epoch ahead of the backup."""
+        if self.last.exists():
+            return
+        reached = max(len(self.read_log()), saved_progress(self.best).get("epoch", 0))
+        if reached > (backed_up := self.backed_up_epoch()) + 1:
+            raise ValueError(
+                f"{self.path} has trained for {reached} epochs, but its backup holds {backed_up}, so going on would "
+                f"overwrite its log and its best agent. Nothing was changed. Put back {self.backup}, or pass another "
+                "`--out`."
+            )
+
     def read_log(self) -> list[dict[str, float]]:
         if not self.log.exists():
             return []
-        with self.log.open(encoding="utf-8-sig", newline="") as file:
-            rows = list(csv.DictReader(file))
+        # A full disk may have torn the last row.
+        text = self.log.read_text("utf-8-sig").rpartition("\n")[0]
+        rows = list(csv.DictReader(io.StringIO(text)))
         try:
             return [{key.removeprefix("'"): float(cell or math.nan) for key, cell in row.items()} for row in rows]
-        except (AttributeError, ValueError) as error:
+        except (AttributeError, TypeError, ValueError) as error:
             raise ValueError(f"{self.log} was changed since it was written ({error}). Restore it.") from error
 
 
@@ -60,6 +79,13 @@ def write_table(path: Path, rows: Iterable[Mapping[str, float]]) -> None:
     writer.writerow(f"'{key}" if key.startswith((*_FORMULA_STARTS, "'")) else key for key in keys)
     writer.writerows([_cell(row.get(key, math.nan)) for key in keys] for row in rows)
     write_text(path, text.getvalue())
+
+
+def append_row(path: Path, values: Iterable[float]) -> None:
+    with path.open("a", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerow(map(_cell, values))
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _cell(value: float) -> str:

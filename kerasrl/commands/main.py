@@ -72,7 +72,15 @@ def _parser() -> argparse.ArgumentParser:
     for name, meaning in flags.items():
         command.add_argument(f"--{name}", type=settings.read_value, help=meaning)
     command.add_argument("--video", nargs="?", const="episode.mp4", metavar="FILE.mp4", help="films the first episode")
-    command.set_defaults(command=_evaluate, flags=[*flags, "video"], episodes=10, seed=0, workers=0)
+    command.add_argument(
+        "--set",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="env_kwargs.KEY=VALUE",
+        help="the environment's arguments",
+    )
+    command.set_defaults(command=_evaluate, flags=[*flags, "video", "set"], episodes=10, seed=0, workers=0)
     return parser
 
 
@@ -84,8 +92,7 @@ def _train(arguments: argparse.Namespace) -> None:
         for key in ("env", *(name.replace("-", "_") for name in _TRAIN_FLAGS)):
             if (value := getattr(arguments, key)) is not None:
                 values[key] = value
-        for text in arguments.set:
-            values = settings.merge(values, settings.read_assignment(text))
+        values = settings.override(values, settings.read_assignments(arguments.set))
         # So that the plot needs no screen.
         os.environ.setdefault("MPLBACKEND", "agg")
         train(settings.make_experiment(values))
@@ -93,8 +100,12 @@ def _train(arguments: argparse.Namespace) -> None:
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     with _plain_errors(), contextlib.ExitStack() as stack:
+        values = settings.read_assignments(arguments.set)
+        kwargs = settings.check_kwargs("env_kwargs", values.pop("env_kwargs", None))
+        if values:
+            raise ValueError(f"`evaluate` takes only `--set env_kwargs.KEY=VALUE`. Received: {', '.join(values)}.")
         # First, since its module may register the agent's class too.
-        env = names.environment(arguments.env)
+        env = names.environment(arguments.env, kwargs, arguments.max_episode_steps)
         agent, filmed = load_agent(arguments.file, compile=False), None
         if arguments.video:
             if not arguments.video.endswith(".mp4"):

@@ -1,17 +1,13 @@
 """From the text that names an agent or an environment to the thing itself."""
 
 import functools
-import importlib
-import importlib.util
 import inspect
-import os
 import re
-import sys
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 
 from kerasrl import _checks
 from kerasrl.agents.a2c import A2C
@@ -22,6 +18,7 @@ from kerasrl.agents.impala import IMPALA
 from kerasrl.agents.ppo import PPO
 from kerasrl.agents.sac import SAC
 from kerasrl.agents.td3 import TD3
+from kerasrl.commands import modules
 
 _AGENTS = {cls.__name__: cls for cls in (A2C, DDPG, DQN, IMPALA, PPO, SAC, TD3)}
 
@@ -38,19 +35,33 @@ def agent_class(name: str) -> type[Agent]:
     return found
 
 
-def environment(name: str) -> str | Callable[..., object]:
-    """An id, or a function. "module:Id-v0" is Gymnasium's way to name an id that a module registers."""
-    module, _, rest = name.rpartition(":")
-    if module and rest.isidentifier():
+def environment(
+    name: str, kwargs: Mapping[str, object] | None = None, max_episode_steps: int | None = None
+) -> str | Callable[..., object]:
+    """An id, or a function. "module:Id-v0" is Gymnasium's way to name an id that a module registers.
+
+    Args:
+        kwargs: For the environment's constructor, or the function.
+        max_episode_steps: Replaces the limit of an id that has `kwargs`, as `fit` does for a bare one.
+    """
+    path, _, rest = name.rpartition(":")
+    module = modules.load(path) if path else None
+    versions = [key for key in gymnasium.registry if key.startswith(f"{rest}-v")]
+    if path and rest.isidentifier() and rest not in gymnasium.registry and (hasattr(module, rest) or not versions):
         if not callable(found := _attribute(name)):
             raise TypeError(f"Expected {name} to be a function or a class that makes an environment.")
-        return found
-    if module:
-        _import(module)
-    if not re.search(r"-v\d+$", rest) and (known := [key for key in gymnasium.registry if key.startswith(f"{rest}-v")]):
-        raise ValueError(f"Name a version, so that the run can be repeated: {', '.join(known)}.")
-    gymnasium.spec(rest)
-    return rest
+        if kwargs:
+            _require_takes(name, found, kwargs)
+        return functools.partial(found, **kwargs) if kwargs else found
+    if versions and not re.search(r"-v\d+$", rest):
+        raise ValueError(f"Name a version, so that the run can be repeated: {', '.join(versions)}.")
+    spec = gymnasium.spec(rest)
+    if not kwargs:
+        return rest
+    make = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    own = inspect.signature(gymnasium.make).parameters
+    _require_takes(name, make, spec.kwargs | {key: value for key, value in kwargs.items() if key not in own})
+    return functools.partial(gymnasium.make, spec, **{"max_episode_steps": max_episode_steps, **kwargs})
 
 
 def rendering(env: str | Callable[..., object]) -> str | Callable[[], object]:
@@ -64,19 +75,18 @@ def rendering(env: str | Callable[..., object]) -> str | Callable[[], object]:
 
 def _attribute(name: str) -> Any:
     path, _, attribute = name.rpartition(":")
-    module = _import(path)
+    module = modules.load(path)
     if not hasattr(module, attribute):
         raise ValueError(f"{path} has no `{attribute}`.{_checks.nearest(attribute, vars(module))}")
     return getattr(module, attribute)
 
 
-def _import(name: str) -> object:
-    """A module's name, which may be in the working folder, or a file's path."""
-    folder, module = (
-        (str(Path(name).resolve().parent), Path(name).stem) if name.endswith(".py") else (os.getcwd(), name)
-    )
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    if module.partition(".")[0] not in sys.modules and importlib.util.find_spec(module.partition(".")[0]) is None:
-        raise ValueError(f"There is no module `{module}` in {folder}, and none is installed.")
-    return importlib.import_module(module)
+def _require_takes(name: str, make: Any, kwargs: Mapping[str, object]) -> None:
+    try:
+        signature = inspect.signature(make)
+    except ValueError:
+        # A compiled function may not tell.
+        return
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        for key in kwargs.keys() - signature.parameters.keys():
+            raise ValueError(f"{name} has no argument `{key}`.{_checks.nearest(key, signature.parameters)}")

@@ -1,10 +1,11 @@
 """Trains one seed, in a process of its own: `python -m kerasrl.commands.seed FOLDER VERBOSE`."""
 
+import _thread
 import importlib.metadata
 import json
+import math
 import os
 import platform
-import shutil
 import sys
 import threading
 import time
@@ -15,8 +16,9 @@ import keras
 
 from kerasrl.callbacks import StopAt
 from kerasrl.commands import names
-from kerasrl.commands.folder import SeedFolder, read_json, write_table, write_text
+from kerasrl.commands.folder import SeedFolder, append_row, read_json, write_table, write_text
 from kerasrl.commands.settings import Run
+from kerasrl.fitting import backup
 from kerasrl.saving.checkpoint import load_agent
 
 # The final episodes start from here. Validation draws its seed from the agent's.
@@ -36,13 +38,17 @@ class Log(keras.callbacks.Callback):
         self._folder, self._rows = folder, folder.read_log()
         self._since, self._before = time.perf_counter(), 0.0
         self._paused = False
+        # Those of the file, once this has written it.
+        self._columns: dict[str, None] = {}
 
     def seconds(self) -> float:
         return self._before + (0.0 if self._paused else time.perf_counter() - self._since)
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
         # A kill between the log and the backup leaves a row too many.
-        self._rows = [row for row in self._rows if row["epoch"] <= epoch]
+        while self._rows and self._rows[-1]["epoch"] > epoch:
+            self._rows.pop()
+            self._columns = {}
         self._before = self._rows[-1]["seconds"] if self._rows else 0.0
         if self._paused:
             self._since, self._paused = time.perf_counter(), False
@@ -51,14 +57,30 @@ class Log(keras.callbacks.Callback):
         self._before, self._paused = self.seconds(), True
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, float] | None = None) -> None:
-        self._rows.append({"epoch": epoch + 1, "seconds": round(self.seconds(), 3), **(logs or {})})
-        write_table(self._folder.log, self._rows)
+        figures = dict(logs or {})
+        if "seconds" in figures:
+            name = "logged_seconds"
+            while name in figures:
+                name = f"logged_{name}"
+            figures[name] = figures.pop("seconds")
+        self._rows.append(row := {"epoch": epoch + 1, "seconds": round(self.seconds(), 3), **figures})
+        if row.keys() <= self._columns.keys():
+            append_row(self._folder.log, [row.get(key, math.nan) for key in self._columns])
+        else:
+            write_table(self._folder.log, self._rows)
+            self._columns = dict.fromkeys(key for each in self._rows for key in each)
 
 
 class _Deadline(keras.callbacks.Callback):
-    def __init__(self, log: Log, seconds: float) -> None:
+    def __init__(self, folder: SeedFolder, log: Log, seconds: float) -> None:
         super().__init__()
-        self._log, self._seconds = log, seconds
+        self._folder, self._log, self._seconds = folder, log, seconds
+
+    def on_train_begin(self, logs: object = None) -> None:
+        """A run may have been killed after its time was up."""
+        rows = self._folder.read_log()
+        if rows and rows[-1]["seconds"] >= self._seconds and rows[-1]["epoch"] == self._folder.backed_up_epoch():
+            self.model.stop_training = True
 
     def on_train_batch_end(self, batch: int, logs: object = None) -> None:
         if self._log.seconds() >= self._seconds:
@@ -68,15 +90,19 @@ class _Deadline(keras.callbacks.Callback):
 def train(folder: SeedFolder, verbose: int | str) -> None:
     settings = read_json(folder.settings)
     seed, run = settings.pop("seed"), Run(**settings)
-    env, validation_env = (names.environment(name) for name in (run.env, run.validation_env or run.env))
+    env, validation_env = run.environments()
+    folder.require_resumable()
     if not folder.last.exists():
         _write_versions(folder)
         keras.utils.set_random_seed(seed)
         log, agent = Log(folder), run.make_agent(seed)
         best = str(folder.best).replace("{", "{{").replace("}", "}}")
+        # A kill before the first backup may have left one.
+        scores = [each.get("best") for each in backup.saved_progress(folder.best).get("monitors", {}).values()]
+        to_beat = next((score for score in scores if score is not None), None)
         callbacks = [
             log,
-            keras.callbacks.ModelCheckpoint(best, _MONITOR, save_best_only=True),
+            keras.callbacks.ModelCheckpoint(best, _MONITOR, save_best_only=True, initial_value_threshold=to_beat),
             keras.callbacks.BackupAndRestore(str(folder.backup), delete_checkpoint=False),
         ]
         if any(isinstance(value, dict) and value.get("use_ema") for value in run.arguments.values()):
@@ -84,7 +110,7 @@ def train(folder: SeedFolder, verbose: int | str) -> None:
         if run.stop_at is not None:
             callbacks.append(StopAt(_MONITOR, run.stop_at))
         if run.minutes is not None:
-            callbacks.append(_Deadline(log, 60 * run.minutes))
+            callbacks.append(_Deadline(folder, log, 60 * run.minutes))
         agent.fit(
             env,
             **run.budget(agent.rollout_steps),
@@ -110,7 +136,7 @@ def _finish(folder: SeedFolder, run: Run, seed: int, env: object) -> None:
         logs = agent.evaluate(env, run.episodes, max_episode_steps=run.max_episode_steps, seed=_SCORING_SEED, verbose=0)
         result[name] = logs["episode_return"]
     agent.export(folder.export)
-    shutil.rmtree(folder.backup, ignore_errors=True)
+    backup.remove(folder.backup)
     write_text(folder.result, json.dumps(result, indent=2) + "\n")
 
 
@@ -126,8 +152,12 @@ def _write_versions(folder: SeedFolder) -> None:
 
 
 def _end_with_parent() -> None:
-    """The parent holds this process's input open. A seed that outlived it would race with the one that resumes."""
-    os.read(sys.stdin.fileno(), 1)
+    """The parent holds this process's input open. A seed that outlived it would race with the one that resumes.
+
+    It writes a byte to pass on an interrupt.
+    """
+    while os.read(sys.stdin.fileno(), 1):
+        _thread.interrupt_main()
     os._exit(1)
 
 

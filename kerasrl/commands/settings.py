@@ -1,12 +1,16 @@
 """The settings of `kerasrl train`: from a TOML file, flags and `--set`, to one checked experiment."""
 
 import dataclasses
+import functools
 import json
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import gymnasium
 
 from kerasrl import _checks
 from kerasrl.agents import presets
@@ -14,12 +18,14 @@ from kerasrl.agents.agent import Agent
 from kerasrl.agents.assignments import OPTIMIZER_NAMES
 from kerasrl.agents.settings import argument_names
 from kerasrl.commands import names
+from kerasrl.fitting.budget import ENDLESS
 from kerasrl.fitting.logs import check_info_keys
 
 _MOST_BYTES, _MOST_SEEDS = 2**20, 1000
 _EPOCHS = 20
 _text = _checks.instance_of(str, '"text", in quotes')
 _count = _checks.optional(_checks.count)
+_ASSIGNMENT = re.compile(r"""((?:"[^"]*"|'[^']*'|[^="'])*)=(.*)""", re.DOTALL)
 
 
 @dataclass
@@ -28,6 +34,7 @@ class Run:
 
     agent: str
     env: str
+    env_kwargs: dict[str, Any] | None = None
     preset: str | None = None
     steps: int | None = None
     minutes: float | None = None
@@ -37,6 +44,7 @@ class Run:
     workers: int = 0
     max_episode_steps: int | None = None
     validation_env: str | None = None
+    validation_env_kwargs: dict[str, Any] | None = None
     validation_episodes: int = 10
     episodes: int = 20
     stop_at: float | None = None
@@ -54,10 +62,26 @@ class Run:
         if not isinstance(self.info_keys, str | list | dict):
             raise TypeError(f'Expected `info_keys` to be like ["cost"]. Received: {self.info_keys!r}.')
         self.info_keys = check_info_keys(self.info_keys)
+        if "epoch" in self.info_keys:
+            raise ValueError('A run counts an "epoch" of its own. Rename that entry of `info` and of `info_keys`.')
+        for name in ("env_kwargs", "validation_env_kwargs"):
+            setattr(self, name, check_kwargs(name, getattr(self, name)))
         if self.steps is None and self.minutes is None:
             raise ValueError("Give a budget: `steps`, `minutes` or both.")
         if self.epochs and (self.steps is None or self.steps_per_epoch):
             raise ValueError("`epochs` splits `steps`. Give it with `steps`, and without `steps_per_epoch`.")
+
+    def environments(self) -> tuple[object, object]:
+        """For training, and for validation."""
+        env = names.environment(_text("env", self.env), self.env_kwargs, self.max_episode_steps)
+        spec = gymnasium.registry.get(env_id := self.env.rpartition(":")[2])
+        name, kwargs = self.validation_env, self.validation_env_kwargs
+        if name is None:
+            name, kwargs = self.env, _merge_deep(self.env_kwargs or {}, kwargs or {})
+        validation_env = names.environment(_text("validation_env", name), kwargs, self.max_episode_steps)
+        if spec is not None and gymnasium.registry.get(env_id) is not spec:
+            raise ValueError(f"The module of {name} registers {env_id} again, in place of `env`'s. Give it another id.")
+        return env, validation_env
 
     def make_agent(self, seed: int) -> Agent:
         arguments, optimizers = presets.split(self.arguments)
@@ -68,7 +92,7 @@ class Run:
     def budget(self, cycle: int) -> dict[str, Any]:
         """The arguments of `fit`."""
         if self.steps is None:
-            return {"steps": 10**12, "steps_per_epoch": self.steps_per_epoch or 50_000}
+            return {"steps": ENDLESS, "steps_per_epoch": self.steps_per_epoch or 50_000}
         if self.steps_per_epoch:
             return {"steps": self.steps, "steps_per_epoch": self.steps_per_epoch}
         return {"steps": self.steps, "epochs": self.epochs or max(min(_EPOCHS, self.steps // cycle), 1)}
@@ -79,7 +103,7 @@ class Run:
     def differences(self, saved: Mapping[str, Any]) -> list[str]:
         """From what an earlier command wrote with `to_json`."""
         ours, theirs = (_flat(values) for values in (json.loads(self.to_json(saved["seed"])), saved))
-        keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+        keys = [key for key in {**ours, **theirs} if not _is_same(ours.get(key), theirs.get(key))]
         return [f"{key} was {_shown(theirs.get(key))}, and is now {_shown(ours.get(key))}" for key in keys]
 
 
@@ -124,23 +148,57 @@ def read_value(text: str) -> Any:
 
 
 def read_assignment(text: str) -> dict[str, Any]:
-    """`key=value`, where the key "a.b" is inside the table "a"."""
-    path, equals, written = text.partition("=")
-    if not equals:
+    """`key=value`, where the key "a.b" is inside the table "a". As in TOML, a part in quotes may hold anything."""
+    if not (match := _ASSIGNMENT.fullmatch(text)) or not match[1].strip():
         raise ValueError(f"Expected `--set key=value`. Received: {text}.")
-    value = read_value(written.strip())
-    for key in reversed(path.strip().replace("-", "_").split(".")):
+    parts = re.findall(r"""(?:"[^"]*"|'[^']*'|[^."'])+""", match[1])
+    first, *inner = [re.sub(r"""^(["'])(.*)\1$""", r"\2", part.strip()) for part in parts] or [match[1]]
+    first = first.replace("-", "_")
+    # Inside other tables, the names are the user's.
+    if first.endswith("optimizer") or first in presets.OBJECTS:
+        inner = [key.replace("-", "_") for key in inner]
+    value = read_value(match[2].strip())
+    for key in reversed([first, *inner]):
         value = {key: value}
     return value
 
 
-def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A table changes the keys that it has. One that names a `class` replaces the whole table."""
-    merged = dict(base)
-    for key, value in changes.items():
-        edits = isinstance(value, Mapping) and isinstance(base.get(key), Mapping) and "class" not in value
-        merged[key] = merge(base[key], value) if edits else value
-    return merged
+def read_assignments(texts: Iterable[str]) -> dict[str, Any]:
+    """As one file would hold them, so that a `class` may come after its arguments."""
+    return functools.reduce(_merge_deep, map(read_assignment, texts), {})
+
+
+def override(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a file, with those of `--set` on top. A rate wins however either spells it."""
+    base = dict(base)
+    for values in (base, changes):
+        if "learning_rate" in values and _has_rate(values.get("optimizer")):
+            raise ValueError("`learning_rate` and `optimizer.learning_rate` are one setting. Give one of them.")
+    if "learning_rate" in changes:
+        for name, table in base.items():
+            if name.endswith("optimizer") and _has_rate(table):
+                rate = table["learning_rate"] if name == "optimizer" else None
+                base[name] = {key: value for key, value in table.items() if key != "learning_rate"}
+                if isinstance(rate, dict):
+                    base["learning_rate"] = rate
+    elif _has_rate(changes.get("optimizer")):
+        base.pop("learning_rate", None)
+    if isinstance(changes.get("info_keys"), dict) and isinstance(base.get("info_keys"), str | list):
+        base["info_keys"] = check_info_keys(base["info_keys"])
+    kwargs = [{key: value for key, value in each.items() if key.endswith("env_kwargs")} for each in (base, changes)]
+    return presets.merge(base, changes) | _merge_deep(*kwargs)
+
+
+def check_kwargs(name: str, kwargs: object) -> dict[str, Any] | None:
+    if kwargs is not None and not isinstance(kwargs, dict):
+        raise TypeError(f"Expected `{name}` to be a table, as in `--set {name}.size=8`. Received: {kwargs!r}.")
+    try:
+        json.dumps(kwargs)
+    except TypeError:
+        raise TypeError(
+            f'`{name}` holds a date or a time. Write it as "text", in quotes. Received: {kwargs}.'
+        ) from None
+    return kwargs or None
 
 
 def make_experiment(values: Mapping[str, Any]) -> Experiment:
@@ -157,14 +215,16 @@ def make_experiment(values: Mapping[str, Any]) -> Experiment:
         if key not in known:
             hint = _checks.nearest("learning_rate" if key == "lr" else key, known)
             raise ValueError(f"`{key}` is no setting of a run or of {cls.__name__}.{hint}")
+    if isinstance(rate := values.get("learning_rate"), dict) and "class" not in rate:
+        # It edits the preset's schedule.
+        others = {key: value for key, value in values.items() if key != "learning_rate"}
+        values = _merge_deep(others, {"optimizer": {"learning_rate": rate}})
     preset = {} if values.get("preset") is None else presets.choose(cls.presets, values["preset"], cls.__name__)
-    arguments = merge(preset, {key: value for key, value in values.items() if key not in OWN_KEYS})
+    arguments = presets.merge(preset, {key: value for key, value in values.items() if key not in OWN_KEYS})
     run = Run(**{key: values[key] for key in RUN_KEYS if key in values}, arguments=arguments)
     if ":" not in run.agent:
         run.agent = cls.__name__
-    names.environment(_text("env", run.env))
-    if run.validation_env is not None:
-        names.environment(_text("validation_env", run.validation_env))
+    run.environments()
     run.make_agent(0)
     name = "".join(letter if letter.isalnum() or letter in "-_" else "-" for letter in f"{run.agent}-{run.env}")
     out = Path(_text("out", values.get("out", f"runs/{name}"))).expanduser()
@@ -181,6 +241,23 @@ def _seeds(value: object) -> list[int]:
     if not checked or len(set(checked)) < len(checked):
         raise ValueError(f"Expected `seeds` to be a count, or a list of different seeds. Received: {value}.")
     return checked
+
+
+def _merge_deep(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge_deep(base[key], value) if both else value
+    return merged
+
+
+def _has_rate(table: object) -> bool:
+    return isinstance(table, dict) and "learning_rate" in table
+
+
+def _is_same(first: object, second: object) -> bool:
+    """NaN is the same as NaN."""
+    return first == second or json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import math
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from kerasrl.commands.settings import Experiment
 from kerasrl.saving import staging
 
 Result = Mapping[str, float]
+_SUMMARIES = ("scores.csv", "curves.png")
 
 
 def train(experiment: Experiment) -> list[Result]:
@@ -23,6 +25,8 @@ def train(experiment: Experiment) -> list[Result]:
     with _alone_in(out):
         _refuse_other_runs(experiment)
         due = {seed: folder for seed, folder in folders.items() if not folder.result.exists()}
+        for folder in due.values():
+            folder.require_resumable()
         for seed, folder in due.items():
             write_text(folder.settings, experiment.run.to_json(seed))
         _run_seeds(due, experiment.jobs)
@@ -63,6 +67,9 @@ def _alone_in(out: Path) -> Iterator[None]:
 
 
 def _refuse_other_runs(experiment: Experiment) -> None:
+    for path in () if any(experiment.out.glob("seed-*/settings.json")) else map(experiment.out.joinpath, _SUMMARIES):
+        if path.exists():
+            raise ValueError(f"The run would overwrite {path}, which is from no seed there. Pass another `--out`.")
     for folder in map(SeedFolder, sorted(experiment.out.glob("seed-*"))):
         if not folder.has_work():
             continue
@@ -77,7 +84,7 @@ def _refuse_other_runs(experiment: Experiment) -> None:
 
 def _run_seeds(folders: Mapping[int, SeedFolder], jobs: int) -> None:
     """After a failure, no further seed starts."""
-    stopped = threading.Event()
+    stopped, interrupted = threading.Event(), threading.Event()
 
     def run(seed: int) -> None:
         if stopped.is_set():
@@ -92,22 +99,42 @@ def _run_seeds(folders: Mapping[int, SeedFolder], jobs: int) -> None:
             str(folder.path.absolute()),
             "auto" if jobs == 1 else "0",
         ]
-        with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
-            if process.wait():
+        with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as process:
+            while process.poll() is None:
+                if interrupted.wait(0.1):
+                    _interrupt(process)
+                    return
+            if process.returncode:
                 stopped.set()
                 raise ChildProcessError(f"Seed {seed} ended with code {process.returncode}. The same command resumes.")
 
     pool = concurrent.futures.ThreadPoolExecutor(jobs)
     try:
         list(pool.map(run, folders))
+    except KeyboardInterrupt:
+        interrupted.set()
+        raise
     finally:
         stopped.set()
-        pool.shutdown()
+        try:
+            pool.shutdown()
+        finally:
+            interrupted.set()
+
+
+def _interrupt(process: subprocess.Popen[bytes]) -> None:
+    """A terminal's Ctrl-C reaches the seed by itself. One that is still slow to end does so when its input closes."""
+    assert process.stdin is not None
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(1)
+    with contextlib.suppress(subprocess.TimeoutExpired, OSError):
+        process.stdin.write(b"!")
+        process.wait(5)
 
 
 def _plot(label: str, folders: Sequence[SeedFolder], path: Path) -> None:
     logs = [folder.read_log() for folder in folders]
-    curves = [{key: [row[key] for row in rows] for key in rows[0]} for rows in logs]
+    curves = [{key: [row.get(key, math.nan) for row in rows] for key in ("episode_return", *rows[0])} for rows in logs]
     try:
         plot_history({label: curves}, "episode_return", path)
     except ImportError as error:

@@ -8,14 +8,19 @@ import subprocess
 import sys
 import time
 
+import gymnasium
 import imageio.v2 as imageio
 import pandas as pd
 import pytest
 
 import kerasrl
 from kerasrl.commands import main as command_line
-from kerasrl.commands.folder import SeedFolder, write_table
-from kerasrl.commands.train import format_table
+from kerasrl.commands import names
+from kerasrl.commands.folder import SeedFolder, write_table, write_text
+from kerasrl.commands.seed import Log
+from kerasrl.commands.train import format_table, train
+from kerasrl.fitting.budget import ENDLESS
+from kerasrl.fitting.progress import Progress
 
 MODULE = """
 import os, time, gymnasium, numpy as np
@@ -152,7 +157,138 @@ def test_the_file_then_flags_then_set(tmp_path, monkeypatch):
     agent = experiment.run.make_agent(4)
     assert (agent.hidden_units, agent.gamma, agent.activation) == ((8, 8), 0.5, "elu")
     assert (agent.replay.capacity, agent.replay.persist) == (9, False)
-    assert agent.get_compile_config()["optimizer"]["config"]["learning_rate"] == pytest.approx(1e-4)
+    assert agent.optimizer.learning_rate == pytest.approx(1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "expected"),
+    [
+        ("", "learning_rate=0.25", {"optimizer": (0.25, 0.5)}),
+        ('preset = "fast"\nlearning_rate = 1', "optimizer.learning-rate=0.25", {"optimizer": (0.25, 0.5)}),
+        ("optimizer.learning_rate = 1", "learning_rate=0.25 optimizer.global_clipnorm=2", {"optimizer": (0.25, 2)}),
+        ("", "optimizer.learning_rate=0.25 optimizer.class=SGD", {"optimizer": (0.25, None)}),
+        (
+            "learning_rate = 1",
+            "actor_optimizer.learning_rate=0.25",
+            {"actor_optimizer": (0.25, 0.5), "critic_optimizer": (1, 0.5)},
+        ),
+        (
+            'critic_optimizer = { class = "SGD", learning_rate = 1 }',
+            "learning_rate=0.25",
+            {"actor_optimizer": (0.25, 0.5), "critic_optimizer": (0.25, None)},
+        ),
+    ],
+)
+def test_a_rate_changes_only_the_rate_and_set_wins(text, changes, expected, tmp_path, monkeypatch):
+    (tmp_path / "a.toml").write_text(f'agent = "A2C"\nenv = "shop:Shop"\nsteps = 5\nhidden_units = []\n{text}')
+    run = planned(monkeypatch, "a.toml", "--set", *changes.split()).run
+    agent = run.make_agent(0)
+    agent.evaluate(run.environments()[0], 1, verbose=0)
+    found = {name: getattr(agent, name) for name in expected}
+    assert {name: (float(each.learning_rate), each.global_clipnorm) for name, each in found.items()} == expected
+
+
+def test_arguments_reach_both_environments(tmp_path, monkeypatch):
+    text = 'agent = "A2C"\nenv = "FrozenLake-v1"\nsteps = 5\ninfo_keys = ["a"]\nenv_kwargs = { is_slippery = false }'
+    (tmp_path / "a.toml").write_text(text)
+    changes = ["env_kwargs.map_name=8x8", "validation-env-kwargs.map_name=4x4", 'info_keys."b.c-d="=sum']
+    run = planned(monkeypatch, "a.toml", "--max-episode-steps", "500", "--set", *changes).run
+    specs = [make().spec for make in run.environments()]
+    assert [(s.kwargs["map_name"], s.kwargs["is_slippery"], s.max_episode_steps) for s in specs] == [
+        ("8x8", False, 500),
+        ("4x4", False, 500),
+    ]
+    assert run.info_keys == {"a": "last", "b.c-d=": "sum"}
+    run = planned(monkeypatch, "a.toml", "--set", "validation_env=shop:Shop", "validation_env_kwargs.render_mode=x").run
+    assert run.environments()[1]().render_mode == "x"
+
+
+def test_an_id_with_no_version_keeps_its_entry(tmp_path, monkeypatch):
+    (tmp_path / "shop.py").write_text(MODULE + 'gymnasium.register("Shop", Shop, max_episode_steps=2)')
+    try:
+        assert gymnasium.make(names.environment("shop:Shop")).spec.max_episode_steps == 2
+    finally:
+        del gymnasium.registry["Shop"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "clash"),
+    [
+        ("a/one.py", "b/one.py", "one"),
+        ("a/two.py", "b/three.py", "prices"),
+        ("a/one.py", "b/json.py", "json"),
+        ("a/one.py", "one", "one"),
+    ],
+)
+def test_two_modules_of_one_name_are_refused(first, second, clash, tmp_path):
+    for folder in "ab.":
+        (tmp_path / folder).mkdir(exist_ok=True)
+        for name in ("one", "two", "three", "json", "prices"):
+            body = "import prices" if name in ("two", "three") else "pass"
+            (tmp_path / folder / f"{name}.py").write_text(f"def make():\n    {body}\n")
+    try:
+        names.environment(f"{first}:make")
+        with pytest.raises(ValueError, match=f"both the module `{clash}`"):
+            names.environment(f"{second}:make")
+    finally:
+        for name in ("one", "two", "three"):
+            sys.modules.pop(name, None)
+
+
+def test_the_log_grows_by_rows_and_keeps_its_own_columns(tmp_path):
+    folder = SeedFolder(tmp_path)
+    log, files = Log(folder), []
+    for epoch, logs in enumerate([{"seconds": 95}, {"seconds": 96, "a": 1}, {"a": 2}]):
+        log.on_epoch_begin(epoch)
+        log.on_epoch_end(epoch, logs)
+        files.append(folder.log.stat().st_ino)
+    assert files[0] != files[1] == files[2]
+    with folder.log.open("a") as file:
+        file.write("4,0.")
+    log = Log(folder)
+    log.on_epoch_begin(2)
+    log.on_epoch_end(2, {"a": 3})
+    table = pd.read_csv(folder.log).fillna(0)
+    assert table[["epoch", "logged_seconds", "a"]].values.tolist() == [[1, 95, 0], [2, 96, 1], [3, 0, 3]]
+    assert table["seconds"].max() < 95
+
+
+def test_a_seed_whose_backup_is_gone_does_not_start_again(tmp_path, monkeypatch):
+    experiment = planned(monkeypatch, "A2C", "shop:Shop", "--steps", "9", "--out", "out")
+    folder = SeedFolder(tmp_path / "out/seed-0")
+    write_text(folder.settings, experiment.run.to_json(0))
+    write_table(folder.log, [{"epoch": 1}, {"epoch": 2}])
+    with pytest.raises(ValueError, match="trained for 2 epochs, but its backup holds 0"):
+        train(experiment)
+    folder.settings.unlink()
+    (tmp_path / "out/scores.csv").write_text("mine")
+    with pytest.raises(ValueError, match=r"would overwrite out.scores\.csv"):
+        train(experiment)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_interrupt_of_the_command_alone_ends_its_seed(tmp_path):
+    command = [sys.executable, "-m", "kerasrl", "train", "PPO", "shop:Watched", "--minutes", "9"]
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+        try:
+            wait_for(lambda: (tmp_path / "stalled").exists() or process.poll() is not None)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(300) == 130 and is_gone(int((tmp_path / "stalled").read_text()))
+        finally:
+            process.kill()
+
+
+def test_a_run_with_no_end_in_steps_or_episodes(tmp_path, monkeypatch, capsys):
+    Progress(2, ENDLESS).report_epoch(0, 9, {"episode_return": 1}, ())
+    assert capsys.readouterr().out == "Epoch 1 - episode_return: 1\n"
+    experiment = planned(monkeypatch, "A2C", "shop:Shop", "--steps", "9", "--out", "out")
+    folder = SeedFolder(tmp_path / "out/seed-0")
+    write_text(folder.settings, experiment.run.to_json(0))
+    write_text(folder.result, '{"seed": 0, "steps": 9, "last": 1, "best": 2}')
+    write_table(folder.log, [{"epoch": 1, "steps": 9, "val_episode_return": 2}])
+    train(experiment)
+    assert (tmp_path / "out/curves.png").exists()
 
 
 @pytest.mark.parametrize(
@@ -168,6 +304,12 @@ def test_the_file_then_flags_then_set(tmp_path, monkeypatch):
         ("PPO CartPole-v1 --steps 9 --seeds 1e6", "up to 1,000"),
         ("PPO CartPole-v1 --steps 9 --preset fats", "Did you mean `fast`"),
         ("PPO CartPole-v1 --steps 9 --set optimizer.class=RMSProp", "Did you mean `RMSprop`"),
+        ("PPO CartPole-v1 --steps 9 --set optimizer.epsilom=1", "Did you mean `epsilon`"),
+        ("PPO CartPole-v1 --steps 9 --set learning_rate=1 optimizer.learning_rate=2", "are one setting"),
+        ("PPO FrozenLake-v1 --steps 9 --set env_kwargs.slippery=false", "Did you mean `is_slippery`"),
+        ("PPO shop:Shop --steps 9 --set env_kwargs.render_mode=2020-01-01", "in quotes"),
+        ("PPO shop:Shop --steps 9 --set info_keys=epoch", '"epoch" of its own'),
+        ("PPO none/json.py:loads --steps 9", "no module at none/json.py"),
         ("PPO CartPole-v1", "Give a budget"),
         ("PPO --steps 9", "No `env` is given"),
         ("PP0 CartPole-v1 --steps 9", "Did you mean `PPO`"),
