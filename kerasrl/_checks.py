@@ -68,6 +68,9 @@ def instance_of(kind: type, example: str) -> Check:
 
 
 count = integer(1)
+# Of a layer, and of a run of consecutive steps.
+units = integer(1, 2**16)
+length = integer(1, 10_000)
 fraction = number(0, 1)
 positive = number(0, above=True)
 non_negative = number(0)
@@ -77,7 +80,7 @@ flag = one_of(False, True)
 def counts(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, list | tuple):
         raise TypeError(f"Expected `{name}` to be a list such as (64, 64). Received: {value!r}.")
-    return tuple(count(name, item) for item in value)
+    return tuple(units(name, item) for item in value)
 
 
 def nearest(word: object, known: Iterable[str]) -> str:

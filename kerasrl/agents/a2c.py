@@ -48,4 +48,4 @@ class A2C(OnPolicyAgent):
         return loss, logs
 
     def make_policy_optimizer(self) -> keras.Optimizer:
-        return keras.optimizers.Adam(7e-4, beta_1=0.0, beta_2=0.99, epsilon=1e-5, global_clipnorm=0.5)
+        return keras.optimizers.Adam(7e-4, beta_1=0.0, beta_2=0.99, epsilon=1e-5)

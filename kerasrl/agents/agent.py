@@ -21,10 +21,12 @@ from kerasrl.acting.streams import Streams
 from kerasrl.agents import assignments, presets, settings
 from kerasrl.agents.assignments import Assignments
 from kerasrl.agents.config import Config
+from kerasrl.agents.normalizing import Normalizers
 from kerasrl.agents.presets import Presets
 from kerasrl.agents.saveable import Saveable
 from kerasrl.agents.settings import AgentType, Setting, takes_every_setting
 from kerasrl.backend import private
+from kerasrl.backend.private_layers import replace_layers
 from kerasrl.envs import spaces
 from kerasrl.envs.access import Access
 from kerasrl.envs.actions import Actions
@@ -74,9 +76,11 @@ class Agent(Saveable, metaclass=AgentType):
         hidden_units: The widths of the default networks' hidden layers. None is `default_hidden_units`, and no
             layers after an encoder or a CNN.
         activation: Their activation.
-        normalize_observations: Standardises Box observations, other than images, by running statistics. "all"
-            also standardises images that the agent would scale, which suits small codes in a uint8 grid.
-        normalize_rewards: Scales rewards so that values are near 1. Logs stay in the environment's units.
+        normalize_observations: True standardises Box observations by running statistics, and scales up small codes
+            in a uint8 grid, in which case it reads "codes" once the agent is built. "all" standardises every image
+            too. "auto" is True, unless a network or an encoder is yours.
+        normalize_rewards: Scales rewards so that values are near 1. Logs stay in the environment's units. "auto"
+            does, unless the agent `needs_reward_units`.
         scale_images: Whether networks get pixels in [0, 1]. "auto" scales them unless your network does.
         extras: Entries of each step's `info` to store, and their spaces. They reach `train_step` in `data`.
         use_action_mask: "auto" uses masks if the environment gives them, True insists, False ignores them.
@@ -91,6 +95,9 @@ class Agent(Saveable, metaclass=AgentType):
         optimizer (keras.Optimizer): With several, it stands for all of them. Each also has its own name.
         loss (object): The one given to `compile`, or None.
         seed_generator (keras.random.SeedGenerator): For `keras.random`. Its state is saved.
+        needs_reward_units (bool): Whether something of yours counts in the environment's rewards: a network that gives
+            values, DQN's `conservative_weight`, or a number for SAC's `entropy_weight`. An algorithm may override it.
+        auto_settings (list): Which of the two normalisers were left at "auto". First weights are chosen to suit those.
 
     The constructor's arguments are attributes too.
     """
@@ -109,11 +116,11 @@ class Agent(Saveable, metaclass=AgentType):
     observation_space = Setting(_checks.optional(spaces.as_gymnasium), fixed=True)
     action_space = Setting(_checks.optional(spaces.as_gymnasium), fixed=True)
     gamma = Setting(_checks.fraction)
-    rollout_steps = Setting(_checks.count)
+    rollout_steps = Setting(_checks.integer(1, 10**8))
     hidden_units = Setting(_checks.optional(_checks.counts), fixed=True)
     activation = Setting(settings.activation, fixed=True)
-    normalize_observations = Setting(_checks.one_of(False, True, "all"), fixed=True)
-    normalize_rewards = Setting(_checks.flag, fixed=True)
+    normalize_observations = Setting(_checks.one_of("auto", False, True, "codes", "all"), fixed=True)
+    normalize_rewards = Setting(_checks.one_of("auto", False, True), fixed=True)
     scale_images = Setting(_checks.one_of("auto", False, True), fixed=True)
     extras = Setting(_checks.optional(check_extras), fixed=True)
     use_action_mask = Setting(_checks.one_of("auto", False, True))
@@ -129,8 +136,8 @@ class Agent(Saveable, metaclass=AgentType):
         encoder: keras.Model | None = None,
         hidden_units: Sequence[int] | None = None,
         activation: object = "relu",
-        normalize_observations: bool | str = False,
-        normalize_rewards: bool = False,
+        normalize_observations: bool | str = "auto",
+        normalize_rewards: bool | str = "auto",
         scale_images: bool | str = "auto",
         extras: Mapping[str, gymnasium.Space] | None = None,
         use_action_mask: bool | str = "auto",
@@ -176,6 +183,14 @@ class Agent(Saveable, metaclass=AgentType):
         """Lifetime calls of `train_step` before this one: an int, or inside compiled code a scalar."""
         return (self._clock.moment or self._clock).updates
 
+    @property
+    def needs_reward_units(self) -> bool:
+        return any(self._given.models.get(role) is not None for role in ("network", "critic"))
+
+    @property
+    def auto_settings(self) -> list[str]:
+        return self._given.auto_settings
+
     # What a user calls.
 
     def compile(
@@ -196,8 +211,8 @@ class Agent(Saveable, metaclass=AgentType):
             optimizer: For all variables. An agent that needs several optimizers clones it.
             actor_optimizer: For the actor alone.
             critic_optimizer: For the critic alone.
-            loss: Compares value predictions with their targets, in place of the agent's own: Huber for DQN, and
-                otherwise the squared error.
+            loss: Compares value predictions with their targets, in place of the agent's own: the squared
+                error, which learns their mean.
             metrics: Likewise, for the logs.
             jit_compile: Whether to use XLA. At first it is "auto", which does, except for the gradients of
                 convolutions on a CPU, and under a strategy. JAX always does.
@@ -663,6 +678,8 @@ class Agent(Saveable, metaclass=AgentType):
         self._learner = Learner(hooks, self._clock, self._compiler)
         self._checkpoints = self._make_checkpoints()
         self._parts: Parts | None = None
+        # The two settings as they were given, once the attributes hold what they came to.
+        self._asked_normalizers: Normalizers | None = None
 
     def _finish_construction(
         self, args: tuple[object, ...], kwargs: dict[str, object], assigned: Mapping[str, object] | None = None
@@ -731,10 +748,58 @@ class Agent(Saveable, metaclass=AgentType):
         self.observation_space, self.action_space = interface.observations.space, interface.actions.space
         with self._compiler.devices.scope():
             codings = self._given.wire(interface, self.scale_images)
-            self._coder = ObservationCoder(interface.observations, codings, self.normalize_observations)
-            self._reward_scaler = RewardScaler() if self.normalize_rewards else None
+            chosen = asked = self._normalizers()
+            left = [name for name, value in asked._asdict().items() if value == "auto"]
+            self._given.auto_settings = (self._given.saved or {}).get("auto_settings", left)
+            if self._asked_normalizers is None:
+                # Any layer so far is the user's.
+                keeps_inputs = any(layer is not self.activation for layer in self.layers)
+                chosen = asked.resolved(interface.leaves, codings, keeps_inputs, self.needs_reward_units)
+                self._asked_normalizers = asked
+            self._coder = ObservationCoder(interface.observations, codings, chosen.normalize_observations)
+            self._reward_scaler = RewardScaler() if chosen.normalize_rewards else None
             with self._given.building(self._coder):
                 self.build(None)
+            if asked.normalize_observations == "auto" and not self._factory.has_coded_inputs:
+                # A subclass made all of its networks itself.
+                chosen = chosen._replace(normalize_observations=False)
+                self._coder.set_normalizing(False)
+            vars(self).update(chosen._asdict())
+
+    def _normalizers(self) -> Normalizers:
+        return Normalizers(self.normalize_observations, self.normalize_rewards)
+
+    def _adopt_normalizers(self, observations: bool | str, rewards: bool) -> None:
+        """Before a file is loaded: settings that were left open take the file's."""
+        before = self._normalizers()
+        self._asked_normalizers = asked = self._asked_normalizers or before
+        chosen = asked.for_file(Normalizers(observations, rewards))
+        vars(self).update(chosen._asdict())
+        if self._parts is not None and chosen != before:
+            with self._compiler.devices.scope():
+                if chosen.normalize_observations != before.normalize_observations:
+                    self._coder.set_normalizing(chosen.normalize_observations)
+                self._set_reward_scaler((self._reward_scaler or RewardScaler()) if chosen.normalize_rewards else None)
+
+    @contextlib.contextmanager
+    def _normalizers_kept_on_failure(self) -> Iterator[None]:
+        if self._parts is None:
+            yield
+            return
+        before, moments, scaler = self._normalizers(), list(self._coder.moments), self._reward_scaler
+        try:
+            yield
+        except BaseException:
+            if self._normalizers() != before:
+                vars(self).update(before._asdict())
+                self._coder.set_normalizing(before.normalize_observations, moments)
+                self._set_reward_scaler(scaler)
+            raise
+
+    def _set_reward_scaler(self, scaler: RewardScaler | None) -> None:
+        replace_layers(self, "_reward_scaler", scaler, private.inner_layers(self).index(self._coder) + 1)
+        self._built_parts().scaling.scaler = scaler
+        self._compiler.forget()
 
     def _make_last_parts(self) -> Parts:
         states = StateLayout(self.initial_state(1))
@@ -921,7 +986,14 @@ class Agent(Saveable, metaclass=AgentType):
         encoder = self._given.models["encoder"]
         if encoder is not None:
             self.probe_network("encoder")
-        shape = Shape(self.hidden_units, self.default_hidden_units, self.activation, orthogonal=self._ON_POLICY)
+        centered = "normalize_observations" in self.auto_settings and bool(self._coder.moments)
+        shape = Shape(
+            self.hidden_units,
+            self.default_hidden_units,
+            self.activation,
+            self._ON_POLICY,
+            centered and not self._ON_POLICY,
+        )
         self._factory = NetworkFactory(self._coder, encoder, self._given.arguments, shape, self._clock.network_rng())
         self._build_recurrence()
         self.build_networks()
@@ -936,6 +1008,8 @@ class Agent(Saveable, metaclass=AgentType):
             # What a subclass's own constructor passes up is its business, and must not be passed twice.
             arguments = record.arguments
         assigned = record.assigned() | {name: own[name] for name in record.before_build if name in own}
+        if self.built and arguments is record.arguments:
+            assigned |= self._normalizers()._asdict()
         return Config(arguments, assigned, self._given.readings() if self.built else None).to_dict()
 
     @classmethod
@@ -948,6 +1022,10 @@ class Agent(Saveable, metaclass=AgentType):
         # Not `cls(...)`, which would build the agent before it has the readings.
         agent: Self = type.__call__(cls, **arguments)
         agent._given.saved = readings
+        if readings is not None or config.get("format_version", 3) < 3:
+            # Before format 3, what a subclass's constructor left out was off.
+            held = [assigned.get(name, getattr(agent, name)) for name in Normalizers._fields]
+            agent._adopt_normalizers(*(False if value == "auto" else value for value in held))
         agent._finish_construction((), arguments, assigned)
         return agent
 

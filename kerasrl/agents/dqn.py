@@ -1,6 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning (van Hasselt et al., arXiv:1509.06461),
 dueling heads (Wang et al., arXiv:1511.06581) and quantiles (Dabney et al., arXiv:1710.10044)."""
 
+import functools
 import math
 from typing import Any
 
@@ -22,7 +23,6 @@ from kerasrl.ops import (
     Categorical,
     Distribution,
     EpsilonGreedy,
-    huber_loss,
     masked_argmax,
     quantile_loss,
     select,
@@ -31,6 +31,7 @@ from kerasrl.ops import (
 
 _MAX_COMBINATIONS = 1024
 _MARGIN = 0.8
+_LAST_EPSILON = 0.05
 
 
 @keras.saving.register_keras_serializable("kerasrl")
@@ -49,11 +50,11 @@ class DQN(OffPolicyAgent):
         network: From the observation to one value for each action. For MultiDiscrete and MultiBinary
             actions, one for each combination, in row-major order.
         epsilon: The probability of a random action. A number or a schedule. By default it falls from 1
-            to 0.05 over 20,000 steps.
+            to 0.05 over 20,000 steps, and after `imitate` it is 0.05 at once.
         double: Lets the online network choose the action that the target network values, which curbs
             overestimation.
         dueling: Splits the default head into a state's value and each action's advantage.
-        quantiles: Learns this many quantiles of each return, in place of its mean.
+        quantiles: Learns this many quantiles of each return, shifted so that their mean is the return's.
         conservative_weight: For learning from logged data: pushes down the values of actions that the
             data does not hold (CQL; Kumar et al., arXiv:2006.04779). 1 is a good start.
         **kwargs: See `OffPolicyAgent`.
@@ -67,7 +68,7 @@ class DQN(OffPolicyAgent):
     epsilon = Scheduled(_checks.fraction)
     double = Setting(_checks.flag)
     dueling = Setting(_checks.flag, fixed=True)
-    quantiles = Setting(_checks.optional(_checks.integer(2)), fixed=True)
+    quantiles = Setting(_checks.optional(_checks.integer(2, 4096)), fixed=True)
     conservative_weight = Setting(_checks.non_negative)
 
     @takes_every_setting
@@ -86,12 +87,28 @@ class DQN(OffPolicyAgent):
         defaults["batch_size"] = 256 if kwargs.get("recurrent_units") else 64
         super().__init__(**{**defaults, "target_update_period": 100, "target_update_rate": 1.0, **kwargs})
         self.accept_network("network", network)
-        self.epsilon = PolynomialDecay(1.0, 20_000, 0.05) if epsilon is None else epsilon
+        self.epsilon = _default_epsilon() if epsilon is None else epsilon
         self.double, self.dueling, self.quantiles = double, dueling, quantiles
         self.conservative_weight = conservative_weight
         if network is not None:
             shaping = {"encoder": self.encoder, "hidden_units": self.hidden_units}
             refuse_beside("`network`", dueling=dueling, quantiles=quantiles, **shaping)
+
+    @property
+    def needs_reward_units(self) -> bool:
+        return super().needs_reward_units or self.conservative_weight > 0
+
+    @functools.wraps(OffPolicyAgent.imitate)
+    def imitate(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        before = vars(self)["epsilon"]
+        if type(before) is PolynomialDecay and before.get_config() == _default_epsilon().get_config():
+            # Or training would start with random actions, and not from what was learned here.
+            self.epsilon = _LAST_EPSILON
+        try:
+            return super().imitate(*args, **kwargs)
+        except Exception:
+            self.epsilon = before
+            raise
 
     def build_networks(self) -> None:
         count = math.prod(self.action_layout.sizes)
@@ -106,7 +123,8 @@ class DQN(OffPolicyAgent):
     def default_optimizers(self) -> Plan:
         if self.quantiles and self.loss is not None:
             raise ValueError("With `quantiles`, DQN needs its own quantile loss. Leave `loss` out of `compile`.")
-        return {"optimizer": (keras.optimizers.Adam(1e-3, global_clipnorm=10.0), self._trained())}
+        # No clipping, which would cut the gradients of rare, large rewards alone.
+        return {"optimizer": (keras.optimizers.Adam(1e-3), self._trained())}
 
     def policy(self, observation: Nest, action_mask: Tensor | None = None) -> EpsilonGreedy:
         return self._greedy(self._returns(self.network, observation), action_mask)
@@ -147,13 +165,15 @@ class DQN(OffPolicyAgent):
         returns = self._returns(self.network, self.recall(data), training=True)
         taken = select(returns, self._combination(data["action"]))
         if self.quantiles:
-            losses = quantile_loss(targets=target, quantiles=taken)
+            # A few quantiles miss a rare, large reward. So their loss sets only their spread, and not their mean.
+            center = ops.mean(taken, axis=-1, keepdims=True)
+            losses = quantile_loss(targets=target, quantiles=taken - center + ops.stop_gradient(center))
             target, taken = ops.mean(target, axis=-1), ops.mean(taken, axis=-1)
             # Only for the metrics of `compile`.
             self.value_loss(target, taken, data["weight"])
-            loss = weighted_mean(losses, data["weight"])
+            loss = weighted_mean(losses + self.quantiles * _half_square(target - taken), data["weight"])
         else:
-            loss = self.value_loss(target, taken, data["weight"], huber_loss)
+            loss = self.value_loss(target, taken, data["weight"], _half_square)
         if self.conservative_weight:
             policy = self._greedy(returns, data.get("action_mask"))
             surprise = -Categorical(policy.values, policy.legal).log_prob(self._combination(data["action"]))
@@ -198,3 +218,11 @@ class DQN(OffPolicyAgent):
 
     def status_logs(self) -> dict[str, float]:
         return {"epsilon": self.epsilon, **super().status_logs()}
+
+
+def _default_epsilon() -> PolynomialDecay:
+    return PolynomialDecay(1.0, 20_000, _LAST_EPSILON)
+
+
+def _half_square(errors: Tensor) -> Tensor:
+    return 0.5 * ops.square(errors)

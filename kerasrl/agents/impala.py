@@ -37,7 +37,7 @@ class IMPALA(A2C):
 
     learns_from_unrolls = True
 
-    unroll_length = Setting(_checks.count)
+    unroll_length = Setting(_checks.length)
     rho_clip = Setting(_checks.positive)
     trace_clip = Setting(_checks.positive)
     actor_timeout = Setting(_checks.positive)
@@ -52,6 +52,7 @@ class IMPALA(A2C):
         actor_timeout: float = 60.0,
         **kwargs: Any,
     ) -> None:
+        unroll_length = _checks.length("unroll_length", unroll_length)
         super().__init__(**{"rollout_steps": 8 * unroll_length, "entropy_weight": 0.01, **kwargs})
         self.unroll_length, self.rho_clip, self.trace_clip = unroll_length, rho_clip, trace_clip
         self.actor_timeout = actor_timeout
@@ -76,4 +77,4 @@ class IMPALA(A2C):
         return self.policy_gradient_losses(data, policy, value, advantage, target)
 
     def make_policy_optimizer(self) -> keras.Optimizer:
-        return keras.optimizers.Adam(1e-3, beta_1=0.0, beta_2=0.99, epsilon=1e-5, global_clipnorm=0.5)
+        return keras.optimizers.Adam(1e-3, beta_1=0.0, beta_2=0.99, epsilon=1e-5)

@@ -57,15 +57,15 @@ class OffPolicyAgent(Agent):
     """
 
     replay = Setting(_check_replay, fixed=True)
-    batch_size = Setting(_checks.count)
+    batch_size = Setting(_checks.integer(1, 2**20))
     warmup_steps = Setting(_checks.integer(0))
-    updates_per_step = Setting(_checks.positive)
-    n_step = Setting(_checks.count)
+    updates_per_step = Setting(_checks.number(0, 10_000, above=True))
+    n_step = Setting(_checks.length)
     target_update_period = Setting(_checks.count)
     target_update_rate = Setting(_checks.number(0, 1, above=True))
-    recurrent_units = Setting(_checks.optional(_checks.count), fixed=True)
-    sequence_length = Setting(_checks.optional(_checks.count), fixed=True)
-    burn_in = Setting(_checks.optional(_checks.integer(0)), fixed=True)
+    recurrent_units = Setting(_checks.optional(_checks.units), fixed=True)
+    sequence_length = Setting(_checks.optional(_checks.length), fixed=True)
+    burn_in = Setting(_checks.optional(_checks.integer(0, 10_000)), fixed=True)
 
     @takes_every_setting
     def __init__(
@@ -228,10 +228,11 @@ class OffPolicyAgent(Agent):
             self._build_for_dataset(data)
             parts = self._built_parts()
             logged = read_logged(parts.policy.spec, parts.masking, data)
-            if (total := sum(map(len, logged))) > self.replay.capacity:
+            held, new = len(self.replay), sum(map(len, logged))
+            if held + new > self.replay.capacity:
                 raise ValueError(
-                    f"{total:,} steps do not fit a replay of capacity {self.replay.capacity:,}, so the oldest would "
-                    f"be lost. Pass `replay=kerasrl.ReplayBuffer({total})` to the agent."
+                    f"{new:,} steps do not fit a replay of capacity {self.replay.capacity:,} that holds {held:,}, so "
+                    f"the oldest would be lost. Pass `replay=kerasrl.ReplayBuffer({held + new})` to the agent."
                 )
             for rows in logged:
                 parts.adopt_masks(rows.frame.masked)

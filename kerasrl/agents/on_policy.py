@@ -1,6 +1,6 @@
 """The family of agents that learn from their latest rollout and then discard it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -23,7 +23,7 @@ from kerasrl.learning.sequences import step_through
 from kerasrl.networks.actor_critic import ActorCritic, Models
 from kerasrl.networks.central import CentralCritic
 from kerasrl.networks.states import StateLayout
-from kerasrl.ops import Categorical, Distribution, Joint, Normal, generalized_advantages
+from kerasrl.ops import Categorical, Distribution, Joint, Normal, generalized_advantages, weighted_mean
 
 
 class OnPolicyAgent(Agent):
@@ -52,8 +52,8 @@ class OnPolicyAgent(Agent):
     _DEFAULT_NUM_ENVS = 8
     _ON_POLICY = True
 
-    recurrent_units = Setting(_checks.optional(_checks.count), fixed=True)
-    sequence_length = Setting(_checks.optional(_checks.count), fixed=True)
+    recurrent_units = Setting(_checks.optional(_checks.units), fixed=True)
+    sequence_length = Setting(_checks.optional(_checks.length), fixed=True)
     central_critic = Setting(_checks.flag, fixed=True)
     gae_lambda = Setting(_checks.fraction)
     entropy_weight = Scheduled(_checks.non_negative)
@@ -113,8 +113,8 @@ class OnPolicyAgent(Agent):
         return list({id(variable): variable for variable in variables}.values())
 
     def make_policy_optimizer(self) -> keras.Optimizer:
-        """A new default optimizer, for the actor, the critic or both."""
-        return keras.optimizers.Adam(1e-3, epsilon=1e-5, global_clipnorm=0.5)
+        """A new default optimizer, for the actor, the critic or both. Clipping would undervalue rare, large rewards."""
+        return keras.optimizers.Adam(1e-3, epsilon=1e-5)
 
     def default_optimizers(self) -> Plan:
         if not {"actor_optimizer", "critic_optimizer"} & self._learner.given.keys():
@@ -217,6 +217,16 @@ class OnPolicyAgent(Agent):
         with self._actor_critic.one_pass():
             return self._step_and_value(observation, state, mask)[:2]
 
+    def _prepare(self, data: Batch) -> Batch:
+        data = self._prepare_with_central_values(data)
+        if not isinstance(data, Mapping) or not {"advantage", "weight"} <= data.keys():
+            return data
+        advantage, weight = data["advantage"], data["weight"]
+        if tuple(advantage.shape) != tuple(weight.shape):
+            return data
+        variance = weighted_mean(ops.square(advantage - weighted_mean(advantage, weight)), weight)
+        return {**data, "advantage_stddev": ops.sqrt(variance)}
+
     def _prepare_with_central_values(self, data: Batch) -> Batch:
         if self._central is None:
             return self.prepare_rollout(data)
@@ -245,6 +255,6 @@ class OnPolicyAgent(Agent):
     def _make_memory(self, policy: Policy, states: StateLayout, scaling: Scaling, masking: Masking) -> RolloutMemory:
         if self.central_critic and self._central is None:
             raise ValueError("`central_critic` needs `build_networks` to call `super().build_networks()`.")
-        prepare, central = self._prepare_with_central_values, None if self._central is None else self._central.moments
+        prepare, central = self._prepare, None if self._central is None else self._central.moments
         hooks = RolloutHooks(self._settings, self._evaluate_steps, prepare, self.plan_minibatches)
         return RolloutMemory(hooks, policy.state_values, policy.spec, states, self._learner, scaling, masking, central)

@@ -25,6 +25,8 @@ class PacedAgent(OffPolicyAgent):
 
     def __init__(self, *, draw: Callable[[int], Batch], soft_rate: float, **kwargs: Any) -> None:
         rate = soft_rate or 1.0
+        # keras-rl leaves all scaling to the script's processor.
+        kwargs |= {"normalize_observations": False, "normalize_rewards": False}
         super().__init__(
             replay=ReplayBuffer(1), updates_per_step=1, target_update_period=1, target_update_rate=rate, **kwargs
         )

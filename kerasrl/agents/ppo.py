@@ -10,7 +10,7 @@ from kerasrl._schedules import Schedule
 from kerasrl._types import Batch, Logs, Tensor
 from kerasrl.agents.on_policy import OnPolicyAgent
 from kerasrl.agents.settings import Scheduled, Setting, takes_every_setting
-from kerasrl.ops import clipped_surrogate_loss, standardize, weighted_mean
+from kerasrl.ops import clipped_surrogate_loss, weighted_mean
 
 
 @keras.saving.register_keras_serializable("kerasrl")
@@ -35,8 +35,8 @@ class PPO(OnPolicyAgent):
         **kwargs: See `OnPolicyAgent`.
     """
 
-    batch_size = Setting(_checks.count)
-    update_epochs = Setting(_checks.count)
+    batch_size = Setting(_checks.integer(1, 10**8))
+    update_epochs = Setting(_checks.integer(1, 10_000))
     clip_range = Scheduled(_checks.positive)
     target_kl = Setting(_checks.optional(_checks.positive))
 
@@ -59,7 +59,8 @@ class PPO(OnPolicyAgent):
         policy, value = self.policy_and_value(data)
         log_ratio = ops.where(weight > 0, policy.log_prob(data["action"]) - data["log_prob"], 0.0)
         ratio = ops.exp(log_ratio)
-        advantage = standardize(data["advantage"], weight)
+        # By the rollout's deviation: a minibatch's own would shrink just those that hold a rare, large reward.
+        advantage = (data["advantage"] - weighted_mean(data["advantage"], weight)) / (data["advantage_stddev"] + 1e-8)
         surrogate = clipped_surrogate_loss(ratios=ratio, advantages=advantage, clip_range=self.clip_range)
         logs = {
             "actor_loss": weighted_mean(surrogate, weight),

@@ -1,5 +1,6 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018, arXiv:1812.05905)."""
 
+import math
 from typing import Any
 
 import keras
@@ -15,6 +16,8 @@ from kerasrl.networks.outputs import Range, flat, require_width, warn_unless_fre
 from kerasrl.ops import SquashedNormal, weighted_mean
 
 _LOG_STDDEV_RANGE = (-20.0, 2.0)
+# Scaled rewards are about this size, where the usual first temperature of 1 would drown them.
+_SCALED_TEMPERATURE = 0.01
 
 
 def _entropy_weight(name: str, value: object) -> object:
@@ -53,6 +56,10 @@ class SAC(ContinuousAgent):
         super().__init__(**kwargs)
         self.entropy_weight = entropy_weight
 
+    @property
+    def needs_reward_units(self) -> bool:
+        return super().needs_reward_units or not isinstance(self.entropy_weight, str)
+
     def build_networks(self) -> None:
         width = self.action_layout.width
         if self.actor is None:
@@ -60,7 +67,9 @@ class SAC(ContinuousAgent):
         else:
             self._check_actor(width)
         self.build_critics()
-        self.log_entropy_weight = self.add_weight(shape=(), initializer="zeros", name="log_entropy_weight")
+        scaled = "normalize_rewards" in self.auto_settings and not self.needs_reward_units
+        initial = keras.initializers.Constant(math.log(_SCALED_TEMPERATURE) if scaled else 0.0)
+        self.log_entropy_weight = self.add_weight(shape=(), initializer=initial, name="log_entropy_weight")
 
     def default_optimizers(self) -> Plan:
         entropy = keras.optimizers.Adam(1e-3), [self.log_entropy_weight]

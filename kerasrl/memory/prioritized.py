@@ -51,11 +51,17 @@ class SumTree:
 
 
 class PrioritizedStore(Store):
-    """A store with a priority for each slot. A new step gets the highest so far."""
+    """A store with a priority for each slot. A new step gets the highest so far.
+
+    Attributes:
+        beta: The buffer's, which files hold.
+        follows_file: Whether a file's replaces it.
+    """
 
     def __init__(self, capacity: int, interface: Interface, extras: Extras, alpha: float) -> None:
         super().__init__(capacity, interface, extras)
         self._alpha, self._highest = alpha, 1.0
+        self.beta, self.follows_file = 1.0, True
 
     def prioritize(self, index: np.ndarray, priority: np.ndarray) -> None:
         finite = np.isfinite(priority)
@@ -71,7 +77,7 @@ class PrioritizedStore(Store):
         self._alpha = alpha
 
     def header(self) -> StoreHeader:
-        return {**super().header(), "highest_priority": self._highest}
+        return {**super().header(), "highest_priority": self._highest, "beta": self.beta}
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {**super().arrays(), "priority": self.tree.leaves[: len(self)]}
@@ -81,6 +87,9 @@ class PrioritizedStore(Store):
         self._highest = header.get("highest_priority", 1.0)
         if "highest_priority" not in header:
             self.tree.leaves[: len(self)] = 1.0
+        elif self.follows_file:
+            # The default before format 3, whose files do not state it.
+            self.beta = header.get("beta", 0.5)
         self.tree.rebuild()
 
     def _allocate(self, example: Sequence[np.ndarray], stackings: list[Stacking | None]) -> None:
@@ -103,14 +112,28 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     Args:
         capacity: Steps to hold, over all environments.
         alpha: How much priorities matter. 0 is uniform.
-        beta: How fully `data["weight"]` undoes the bias. 1 is fully.
+        beta: How fully `data["weight"]` undoes the bias. None is 1, or what a loaded file has. Below 1,
+            surprising rewards count for more than they are worth.
         persist: Whether the agent's files include the steps.
     """
 
-    def __init__(self, capacity: int = 100_000, *, alpha: float = 0.6, beta: float = 0.5, persist: bool = True) -> None:
+    def __init__(
+        self, capacity: int = 100_000, *, alpha: float = 0.6, beta: float | None = None, persist: bool = True
+    ) -> None:
         super().__init__(capacity, persist=persist)
-        self.alpha = alpha
-        self.beta: float = _checks.fraction("beta", beta)
+        self.alpha, self.beta = alpha, beta
+
+    @property
+    def beta(self) -> float:
+        if isinstance(self.store, PrioritizedStore):
+            return self.store.beta
+        return 1.0 if self._beta is None else self._beta
+
+    @beta.setter
+    def beta(self, value: float | None) -> None:
+        self._beta: float | None = _checks.optional(_checks.fraction)("beta", value)
+        if isinstance(self.store, PrioritizedStore):
+            self._give_beta(self.store)
 
     @property
     def alpha(self) -> float:
@@ -135,4 +158,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return {**super().get_config(), "alpha": self.alpha, "beta": self.beta}
 
     def make_store(self, interface: Interface, extras: Extras) -> Store:
-        return PrioritizedStore(self.capacity, interface, extras, self.alpha)
+        store = PrioritizedStore(self.capacity, interface, extras, self.alpha)
+        self._give_beta(store)
+        return store
+
+    def _give_beta(self, store: PrioritizedStore) -> None:
+        store.beta, store.follows_file = (1.0, True) if self._beta is None else (self._beta, False)

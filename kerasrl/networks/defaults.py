@@ -18,12 +18,16 @@ from kerasrl.networks.replica import Replica
 
 
 class Shape(NamedTuple):
-    """Of the hidden layers. `units` are the user's, or None."""
+    """Of the hidden layers. `units` are the user's, or None.
+
+    With `random_biases`, ReLUs learn also from an observation that never varies, which is normalised to 0.
+    """
 
     units: Sequence[int] | None
     default_units: Sequence[int]
     activation: object
     orthogonal: bool
+    random_biases: bool
 
 
 class NetworkFactory:
@@ -88,7 +92,8 @@ class NetworkFactory:
                     "`activation` has weights, which all hidden layers share, so their widths must be equal. "
                     f"Received: {list(units)}. For a layer of its own after each, pass your own networks."
                 )
-            x = layers.Dense(width, activation, kernel_initializer=self.initializer(math.sqrt(2)))(x)
+            kernel, bias = self.initializer(math.sqrt(2)), self._bias_initializer(x.shape[-1])
+            x = layers.Dense(width, activation, kernel_initializer=kernel, bias_initializer=bias)(x)
             if isinstance(activation, keras.Layer) and not activation.built:
                 activation.build(x.shape)
         return x
@@ -126,6 +131,11 @@ class NetworkFactory:
             return keras.initializers.Orthogonal(gain, seed)
         # Small weights keep the first Q-values and actions near 0.
         return keras.initializers.VarianceScaling(1 / 3, distribution="uniform", seed=seed)
+
+    def _bias_initializer(self, fan_in: int) -> keras.Initializer:
+        if not self._shape.random_biases:
+            return keras.initializers.Zeros()
+        return keras.initializers.RandomUniform(-(fan_in**-0.5), fan_in**-0.5, seed=int(self.rng.integers(2**31)))
 
     def _new_encoder(self) -> keras.Model:
         if self._given_encoder is not None:

@@ -32,12 +32,14 @@ class Readings(TypedDict, total=False):
         ranges: Under keys such as "actor/0".
         trainable: Of each network's weights when the agent was built, which fixes the order of a twin's.
         from_format_1: Whether they were first made for a file of that format.
+        auto_settings: The normalisers that were left at "auto", so that a config gives the same first weights.
     """
 
     codings: list[Coding]
     ranges: dict[str, _SavedRange]
     trainable: dict[str, list[bool]]
     from_format_1: bool
+    auto_settings: list[str]
 
 
 class GivenNetworks:
@@ -51,6 +53,7 @@ class GivenNetworks:
     def __init__(self) -> None:
         self.models: dict[str, keras.Model | None] = {}
         self.saved: Readings | None = None
+        self.auto_settings: list[str] = []
         self._take_actions: set[str] = set()
         self._wirings: dict[int, Wiring] = {}
         self._ranges: dict[str, Range] = {}
@@ -138,7 +141,13 @@ class GivenNetworks:
             for key, found in self._ranges.items()
         }
         codings, old = list(self._coder.codings), self._is_from_format_1()
-        return Readings(codings=codings, ranges=ranges, trainable=self._trainable, from_format_1=old)
+        return Readings(
+            codings=codings,
+            ranges=ranges,
+            trainable=self._trainable,
+            from_format_1=old,
+            auto_settings=self.auto_settings,
+        )
 
     @contextlib.contextmanager
     def kept_on_failure(self, on_change: Callable[[], None]) -> Iterator[None]:

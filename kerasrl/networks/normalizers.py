@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from kerasrl._types import Nest, Tensor
+from kerasrl.backend.private_layers import replace_layers
 from kerasrl.envs.observations import Leaf, Observations
 
 # How a leaf reaches the networks: one-hot or in [0, 1]; as integers; or as floats that a network rescales.
@@ -16,6 +17,8 @@ Coding = Literal["coded", "integer", "unscaled"]
 _CLIP = 10.0
 # Of a large batch of images, only about so many pixels are measured.
 _MEASURED_PIXELS = 2**20
+# Bytes that are typically below this are codes. From about three times as much, they are a picture.
+_CODE_LEVEL = 8.0
 
 
 class Moments(keras.Layer):
@@ -42,28 +45,47 @@ class Moments(keras.Layer):
         scale = ops.sign(self.count) / ops.maximum(self.stddev, 1e-6 * ops.abs(self.mean) + 1e-20)
         return ops.clip((values - self.mean) * scale, -_CLIP, _CLIP)
 
+    def pixel_gain(self, lowest: float) -> Tensor:
+        """What brings small codes near 1. For a picture it is `lowest`, however much of the picture is black."""
+        # The mean square over the mean is the level of the values that are not 0.
+        level = self.mean + ops.square(self.stddev) / ops.maximum(self.mean, 1e-20)
+        level = ops.where(level > 0, level, 255.0)
+        # It falls smoothly, so that data between the two kinds cannot flip from one scale to the other.
+        return ops.maximum(1 / (level * ops.square(ops.maximum(level / _CODE_LEVEL, 1.0))), lowest)
+
 
 class ObservationCoder(keras.Layer):
     """Normalises Box leaves, scales images and one-hot codes categories, under any leading axes."""
 
+    moments: list[Moments]
+
     def __init__(self, observations: Observations, codings: Sequence[Coding], normalize: bool | str) -> None:
         super().__init__(name="observation_coder", dtype="float32")
         self.observations, self.codings = observations, tuple(codings)
-        self.normalized_leaves = tuple(
-            index
-            for index, (leaf, coding) in enumerate(zip(observations.leaves, codings))
-            if _is_normalized(leaf, coding, normalize)
-        )
-        # All pixels of an image share one mean and deviation, so that a convolution sees the same thing anywhere.
-        shapes = [() if leaf.is_image else leaf.shape for leaf in observations.leaves]
-        self.moments = [Moments(shapes[i], f"moments_{i}") for i in self.normalized_leaves]
+        self.set_normalizing(normalize)
         self.built = True
+
+    def set_normalizing(self, normalize: bool | str, moments: Sequence[Moments] | None = None) -> None:
+        """Takes a value of `normalize_observations`, with these statistics or with none yet."""
+        leaves, self.normalize = self.observations.leaves, normalize
+        self.normalized_leaves = tuple(
+            index for index, pair in enumerate(zip(leaves, self.codings)) if _is_normalized(*pair, normalize)
+        )
+        if moments is None:
+            # All pixels of an image share one mean and deviation, so that a convolution sees the same thing anywhere.
+            shapes = [() if leaf.is_image else leaf.shape for leaf in leaves]
+            moments = [Moments(shapes[i], f"moments_{i}") for i in self.normalized_leaves]
+        replace_layers(self, "moments", list(moments), 0)
 
     def encode(self, values: Sequence[Tensor]) -> Nest:
         """The networks' input, nested like the space, from raw leaves."""
         coded = [_code(*row) for row in zip(values, self.observations.leaves, self.codings)]
         for index, moments in zip(self.normalized_leaves, self.moments):
-            coded[index] = moments.standardize(ops.cast(values[index], "float32"))
+            leaf, value = self.observations.leaves[index], ops.cast(values[index], "float32")
+            if leaf.is_image and self.normalize == "codes":
+                coded[index] = value * moments.pixel_gain(pixel_scale(leaf))
+            else:
+                coded[index] = moments.standardize(value)
         return self.observations.nest(coded)
 
     def update(self, leaves: Sequence[np.ndarray]) -> None:
@@ -115,9 +137,14 @@ def pixel_scale(leaf: Leaf) -> float:
     return 1 / max(float(leaf.space.high.max()), 1.0)
 
 
+def may_hold_codes(leaf: Leaf, coding: Coding) -> bool:
+    """Whether scaling this leaf as pixels would flatten small values."""
+    return leaf.is_image and coding == "coded" and 1 / pixel_scale(leaf) > _CODE_LEVEL
+
+
 def _is_normalized(leaf: Leaf, coding: Coding, normalize: bool | str) -> bool:
     if leaf.is_image:
-        return normalize == "all" and coding == "coded"
+        return may_hold_codes(leaf, coding) if normalize == "codes" else normalize == "all" and coding == "coded"
     return bool(normalize) and leaf.is_box and coding != "integer"
 
 

@@ -30,11 +30,11 @@ class Distribution:
         raise NotImplementedError
 
     def log_prob(self, action: Tensor) -> Tensor:
-        """Of each action. `EpsilonGreedy` and `SquashedNormal` lack it."""
+        """Of each action. `SquashedNormal` lacks it."""
         raise NotImplementedError
 
     def entropy(self) -> Tensor:
-        """Of each row. `EpsilonGreedy` and `SquashedNormal` lack it."""
+        """Of each row. `SquashedNormal` lacks it."""
         raise NotImplementedError
 
     def probabilities(self) -> Tensor:
@@ -123,7 +123,7 @@ class EpsilonGreedy(Distribution):
     """The legal choice with the highest value or, with probability `epsilon`, any legal choice.
 
     Args:
-        values: `[batch, choices]`.
+        values: `[batch, choices]`. All but `sample` also take more leading axes.
         epsilon: A scalar.
         mask: True for the legal choices.
         sizes: The sizes of several factors. Then `values` has an entry for each combination, in row-major
@@ -140,7 +140,7 @@ class EpsilonGreedy(Distribution):
             self._combinations = np.array(list(itertools.product(*map(range, sizes))), np.int32)
             if mask is not None:
                 columns = (self._combinations + np.cumsum((0, *sizes[:-1]))).astype(np.int32)
-                self.legal = ops.all(ops.take(mask, columns, axis=1), axis=-1)
+                self.legal = ops.all(_take(mask, columns), axis=-1)
 
     def mode(self) -> Tensor:
         best = masked_argmax(self.values, self.legal)
@@ -153,6 +153,19 @@ class EpsilonGreedy(Distribution):
         if self._sizes is None:
             return masked_argmax(ops.where(explores, noise[:, :-1], self.values), self.legal)
         return ops.where(explores, Categorical(noise[:, :-1], self._mask, self._sizes).mode(), self.mode())
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        if self._sizes is not None:
+            strides = np.cumprod((1, *self._sizes[:0:-1]))[::-1].astype(np.int32)
+            action = ops.sum(action * strides, axis=-1)
+        return select(self._log_probs(), action)
+
+    def entropy(self) -> Tensor:
+        return -ops.sum(self.probabilities() * self._log_probs(), axis=-1)
+
+    def _log_probs(self) -> Tensor:
+        # Finite for a choice that is never made, so that its probability times this is 0.
+        return ops.log(ops.maximum(self.probabilities(), 1e-30))
 
     def probabilities(self) -> Tensor:
         """In the layout of `values`."""
