@@ -1,7 +1,7 @@
 """`agent.envs`: reading, setting and calling the environments of a running `fit`, wherever they live."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 # Not `from kerasrl import _checks`, which would load Keras in a worker.
@@ -64,10 +64,11 @@ class Environments:
     ```
     """
 
-    __slots__ = ("_target",)
+    __slots__ = ("_followers", "_target")
 
     def __init__(self) -> None:
         self._target: Reachable | None = None
+        self._followers: list[Callable[[Errand], None]] = []
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Each environment's attribute."""
@@ -82,7 +83,7 @@ class Environments:
                 f"Expected a value for each of {count} environments. Received: {len(each)}. To give all of them this "
                 f"list, pass `[values] * {count}`."
             )
-        self._running().run_errands([Errand("set", name, (value,)) for value in each])
+        self._run([Errand("set", name, (value,)) for value in each])
 
     def call(self, name: str, /, *arguments: object, **keywords: object) -> tuple[Any, ...]:
         """Calls a method of each environment, other than `reset`, `step` and `close`, and returns the results."""
@@ -91,13 +92,18 @@ class Environments:
         return self._ask_all(Errand("call", name, arguments, keywords))
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name != "_target":
+        if name not in self.__slots__:
             raise AttributeError(f'This would not reach the environments. Call `envs.set_attr("{name}", value)`.')
         super().__setattr__(name, value)
 
     def _ask_all(self, errand: Errand) -> tuple[Any, ...]:
-        target = self._running()
-        return tuple(target.run_errands([errand] * target.count_objects()))
+        return tuple(self._run([errand] * self._running().count_objects()))
+
+    def _run(self, errands: Sequence[Errand]) -> list[object]:
+        results = self._running().run_errands(errands)
+        for follow in self._followers if errands[0].verb != "get" else ():
+            follow(errands[0])
+        return results
 
     def _running(self) -> Reachable:
         if self._target is None:
@@ -111,10 +117,14 @@ class Access:
     def __init__(self) -> None:
         self.envs = Environments()
 
+    def follow(self, follower: Callable[[Errand], None]) -> None:
+        """Until this `fit` ends, tells `follower` what each `set_attr` and `call` did to the first environment."""
+        self.envs._followers.append(follower)  # noqa: SLF001
+
     @contextlib.contextmanager
     def opened(self, target: Reachable | None) -> Iterator[None]:
         self.envs._target = target  # noqa: SLF001
         try:
             yield
         finally:
-            self.envs._target = None  # noqa: SLF001
+            self.envs._target, self.envs._followers = None, []  # noqa: SLF001

@@ -1,29 +1,28 @@
 """Hindsight experience replay (Andrychowicz et al., 2017, arXiv:1707.01495)."""
 
-import contextlib
-import warnings
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from kerasrl import _checks
-from kerasrl._types import Batch
+from kerasrl._types import Batch, Nest
 from kerasrl.envs.extras import Extras
 from kerasrl.envs.frame import Frame, concatenate
-from kerasrl.envs.goals import ACHIEVED, DESIRED, GoalRules, goal_rules_of, require_goals
+from kerasrl.envs.goals import ACHIEVED, DESIRED, GoalReward, GoalSteps, require_goals
 from kerasrl.envs.interface import Interface
 from kerasrl.memory.replay import Horizon, ReplayBuffer
+from kerasrl.memory.segment import Transitions
 from kerasrl.memory.store import Store
 
-_CHECKED_STEPS = 256
+_CHECKED_AT_ONCE = 4096
 
 
 class HindsightReplayBuffer(ReplayBuffer):
     """Replays steps as if their goal had been one that the episode achieved. So even a failure teaches.
 
     The observation is a Dict with "achieved_goal" and "desired_goal". The environment has
-    `compute_reward(achieved_goal, desired_goal, info)` and, if reaching a goal ends an episode,
+    `compute_reward(achieved_goal, desired_goal, info)` and, if episodes can terminate,
     `compute_terminated` of the same arguments. `info` holds the agent's `extras`.
 
     Example:
@@ -45,7 +44,7 @@ class HindsightReplayBuffer(ReplayBuffer):
     ) -> None:
         super().__init__(capacity, persist=persist)
         self.goals, self.strategy = goals, strategy
-        self.judge = Judge()
+        self.judge = GoalReward()
 
     def __setattr__(self, name: str, value: object) -> None:
         checks = {"goals": _checks.integer(0), "strategy": _checks.one_of("future", "final", "episode")}
@@ -58,13 +57,14 @@ class HindsightReplayBuffer(ReplayBuffer):
     def sample(self, batch_size: int) -> Batch:
         """As in `ReplayBuffer`, with new goals in most rows. `get` gives steps as they happened."""
         store, owner = self._filled()
-        rules = self.judge.rules_for(store)
+        assert isinstance(store, _GoalStore)
+        store.require_checked()
         batch = super().sample(batch_size)
         rows = np.flatnonzero(owner.rng.integers(self.goals + 1, size=batch_size))
         if len(rows):
             sources = self._sources(store, batch["index"][rows], owner.rng)
             goals = store.gather(sources, 1.0, 1)["next_observation"][ACHIEVED]
-            _relabel(batch, rows, goals, store, rules, owner.horizon())
+            _relabel(batch, rows, goals, store, self.judge, owner.horizon())
         return batch
 
     def get_config(self) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class HindsightReplayBuffer(ReplayBuffer):
 
     def make_store(self, interface: Interface, extras: Extras) -> Store:
         require_goals(interface.observations.space)
-        return super().make_store(interface, extras)
+        return _GoalStore(self.capacity, interface, extras, self.judge)
 
     def _sources(self, store: Store, slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The steps whose outcomes become the goals of these."""
@@ -82,36 +82,27 @@ class HindsightReplayBuffer(ReplayBuffer):
         return episodes.shifted(slots, rng.integers(earliest, after + 1))
 
 
-class Judge:
-    """Holds the rules of the environment that the user named, or else of the latest `fit`'s."""
+class _GoalStore(Store):
+    """Checks each step against `compute_reward`: before it is stored, or else once there is an environment."""
 
-    def __init__(self) -> None:
-        self._rules: GoalRules | None = None
-        self._is_kept = self._is_checked = False
+    def __init__(self, capacity: int, interface: Interface, extras: Extras, judge: GoalReward) -> None:
+        super().__init__(capacity, interface, extras)
+        self._judge, self._has_unchecked = judge, False
 
-    def keep(self, env: object) -> None:
-        self._rules, self._is_kept, self._is_checked = GoalRules(env), True, False
+    def add(self, rows: Transitions, consecutive: bool = True) -> None:
+        if self._judge.has_env:
+            now, later = (self.interface.observations.nest(frame.leaves) for frame in (rows.frame, rows.next_frame))
+            self._judge.check(_goal_steps(now, later, rows.extras, rows.reward, rows.terminated))
+        else:
+            self._has_unchecked = True
+        super().add(rows, consecutive)
 
-    @contextlib.contextmanager
-    def training_on(self, env: object) -> Iterator[None]:
-        """Lasts for a `fit`, with what the user passed as `env`."""
-        if self._is_kept:
-            yield
-            return
-        with goal_rules_of(env) as self._rules:
-            self._is_checked = False
-            yield
-
-    def rules_for(self, store: Store) -> GoalRules:
-        if self._rules is None:
-            raise ValueError(
-                "A HindsightReplayBuffer needs the environment's `compute_reward`, which files do not hold. Train "
-                "with `fit(env)`, or call `agent.replay.set_env(env)`."
-            )
-        if not self._is_checked:
-            _compare_with_stored(self._rules, store)
-            self._is_checked = True
-        return self._rules
+    def require_checked(self) -> None:
+        self._judge.require_env()
+        for start in range(0, len(self), _CHECKED_AT_ONCE) if self._has_unchecked else ():
+            step = self.gather(np.arange(start, min(start + _CHECKED_AT_ONCE, len(self))), 1.0, 1)
+            self._judge.check(_gathered(step, self.extras))
+        self._has_unchecked = False
 
 
 def with_achieved_goals(frame: Frame, interface: Interface) -> Frame:
@@ -122,7 +113,7 @@ def with_achieved_goals(frame: Frame, interface: Interface) -> Frame:
 
 
 def _relabel(
-    batch: Batch, rows: np.ndarray, goals: np.ndarray, store: Store, rules: GoalRules, horizon: Horizon
+    batch: Batch, rows: np.ndarray, goals: np.ndarray, store: Store, judge: GoalReward, horizon: Horizon
 ) -> None:
     """Sums each row's n-step window anew. It now stops where the new goal ends the episode."""
     batch["observation"][DESIRED][rows] = goals
@@ -130,7 +121,7 @@ def _relabel(
     slots = batch["index"][rows]
     for _ in range(horizon.n_step):
         step = store.gather(slots, 1.0, 1)
-        reward, terminated = _judge(step, goals, _infos(step, store.extras), rules)
+        reward, terminated = judge(_gathered(step, store.extras), goals)
         batch["reward"][rows] += batch["discount"][rows] * reward
         batch["discount"][rows] *= np.where(terminated, 0, horizon.gamma)
         ours, theirs = (store.interface.observations.flatten(each["next_observation"]) for each in (batch, step))
@@ -145,40 +136,15 @@ def _relabel(
         rows, goals, slots = rows[goes_on], goals[goes_on], following[goes_on]
 
 
-def _judge(step: Batch, goals: np.ndarray, infos: np.ndarray, rules: GoalRules) -> tuple[np.ndarray, np.ndarray]:
-    """The rewards of single steps under these goals, and whether they terminate."""
-    achieved, terminated = step["next_observation"][ACHIEVED], step["discount"] == 0
-    if rules.terminated is not None:
-        # An end that the old goal does not explain, such as a crash, stays.
-        if len(ended := np.flatnonzero(terminated)):
-            old_goals = step["observation"][DESIRED][ended]
-            terminated[ended] = rules.terminated(achieved[ended], old_goals, infos[ended]) == 0
-        terminated |= rules.terminated(achieved, goals, infos) != 0
-    elif terminated.any():
-        warnings.warn(
-            "Episodes terminate, and the environment has no `compute_terminated`. So steps with a new goal end where "
-            "the old one did. If reaching a goal ends an episode, add that method.",
-            stacklevel=4,
-        )
-    return rules.reward(achieved, goals, infos), terminated
+def _gathered(step: Batch, extras: Extras) -> GoalSteps:
+    columns = {name: step[name] for name in extras.leaves}
+    return _goal_steps(step["observation"], step["next_observation"], columns, step["reward"], step["discount"] == 0)
 
 
-def _infos(step: Batch, extras: Extras) -> np.ndarray:
-    """A dict for each row."""
-    rows = len(step["reward"])
-    if not extras.leaves:
-        return np.full(rows, {}, object)
-    return np.array([{name: step[name][row] for name in extras.leaves} for row in range(rows)], object)
-
-
-def _compare_with_stored(rules: GoalRules, store: Store) -> None:
-    step = store.gather(np.arange(min(len(store), _CHECKED_STEPS)), 1.0, 1)
-    goals = step["next_observation"][ACHIEVED], step["observation"][DESIRED]
-    computed = rules.reward(*goals, _infos(step, store.extras))
-    if len(wrong := np.flatnonzero(~np.isclose(computed, step["reward"], rtol=1e-3, atol=1e-4))):
-        warnings.warn(
-            f"A step's reward was {step['reward'][wrong[0]]:.4g}, and `compute_reward` gives {computed[wrong[0]]:.4g} "
-            "for it. So steps with a new goal are rewarded differently from the others. A wrapper that changes rewards "
-            "needs a `compute_reward` too.",
-            stacklevel=3,
-        )
+def _goal_steps(
+    now: Nest, later: Nest, extras: Mapping[str, np.ndarray], reward: np.ndarray, terminated: np.ndarray
+) -> GoalSteps:
+    infos = np.full(len(reward), {}, object)
+    if extras:
+        infos[:] = [{name: column[row] for name, column in extras.items()} for row in range(len(reward))]
+    return GoalSteps(later[ACHIEVED], now[DESIRED], later[DESIRED], infos, reward, terminated)

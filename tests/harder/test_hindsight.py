@@ -1,4 +1,5 @@
 import gymnasium
+import keras
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -6,6 +7,8 @@ from gymnasium import spaces
 import kerasrl
 from tests.harder.tasks import Line
 from tests.toys import OFF_POLICY, Random, action_space_for, assert_same_weights, fit, small
+
+NARROW = dict.fromkeys(Line.observation_space, spaces.Box(-999, 999, (1,)))
 
 
 def filled(env=Line, steps=48, capacity=1000, n_step=1, extras=None, **options):
@@ -125,6 +128,57 @@ def test_info_comes_from_extras():
     assert set(filled(Tolls, extras={"toll": spaces.Box(0, 1, ())}).replay.sample(100)["reward"]) == {-1, 0}
 
 
+def test_a_reward_that_departs_late_is_refused_and_not_stored():
+    class Wears(Line):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward - 50 * (self.episode == 70), *rest
+
+    agent = filled(Wears)
+    with pytest.raises(ValueError, match=r"was -51.*extras"):
+        fit(agent, Wears, 400)
+    assert len(agent.replay) > 300
+    assert (agent.replay.get(np.arange(len(agent.replay)))["reward"] == -1).all()
+
+
+def test_steps_from_before_the_environment_was_named_are_checked_too():
+    env = Line()
+    options = {"observation_space": env.observation_space, "action_space": env.action_space, "warmup_steps": 99}
+    agent = small(kerasrl.DQN, replay=kerasrl.HindsightReplayBuffer(10), **options)
+    agent.observe(env.reset()[0], 0, -3.0, env.step(0)[0], False)
+    agent.replay.set_env(env)
+    with pytest.raises(ValueError, match="was -3"):
+        agent.replay.sample(1)
+
+
+class Priced(Line):
+    def reset(self, **options):
+        self.price = getattr(self, "price", 1.0)
+        return super().reset(**options)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, self.price * reward, *rest
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.price * super().compute_reward(achieved_goal, desired_goal, info)
+
+
+def test_the_copy_that_judges_goals_is_reset_and_follows_a_curriculum():
+    agent = filled(Priced, capacity=16)
+    dearer = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: agent.envs.set_attr("price", 2.0 + epoch))
+    fit(agent, Priced, 96, epochs=2, callbacks=[dearer])
+    assert set(agent.replay.sample(200)["reward"]) == {-3, 0}
+
+
+def test_rounding_at_a_threshold_is_no_disagreement():
+    class Edge(Line):
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return (np.abs(achieved_goal - desired_goal)[..., 0] <= 8) - 1.0
+
+    assert len(filled(Edge).replay) == 48
+
+
 def test_what_breaks_the_convention_is_named():
     class Bare(Random):
         def __init__(self):
@@ -137,9 +191,11 @@ def test_what_breaks_the_convention_is_named():
         filled(Random)
     with pytest.raises(ValueError, match=r"compute_reward.*Bare has none"):
         filled(Bare)
-    with pytest.warns(UserWarning, match="no `compute_terminated`"):
-        filled(lambda: Endless(crashes=True)).replay.sample(100)
-    with pytest.warns(UserWarning, match="was -2, and `compute_reward` gives -1"):
-        filled(lambda: gymnasium.wrappers.TransformReward(Line(), lambda reward: 2 * reward)).replay.sample(100)
+    with pytest.raises(ValueError, match="no `compute_terminated"):
+        filled(lambda: Endless(crashes=True))
+    with pytest.raises(ValueError, match="was -2, and `compute_reward` gives -1"):
+        filled(lambda: gymnasium.wrappers.TransformReward(Line(), lambda reward: 2 * reward))
+    with pytest.raises(ValueError, match="A wrapper changes the shape or the bounds"):
+        filled(lambda: gymnasium.wrappers.TransformObservation(Line(), dict, spaces.Dict(NARROW)))
     with pytest.raises(ValueError, match="strategy"):
         kerasrl.HindsightReplayBuffer().strategy = "last"
