@@ -5,6 +5,8 @@ bounded dimension spans [-1, 1]. `decode` takes the array namespace (NumPy or `k
 acting and exports share it.
 """
 
+import copy
+import math
 import warnings
 from collections.abc import Mapping
 from types import ModuleType
@@ -20,6 +22,10 @@ from kerasrl.envs.observations import BadValue
 _UNBOUNDED = 1e30
 # A logged action may lie outside a Box by this share of its width. Further out, it is probably in other units.
 _CLIPPED_SHARE = 0.1
+_FACTORS_FIX = (
+    "Put the flags of each part side by side, or give a tuple with an array for each. Parts are chosen independently, "
+    "so to forbid combinations, make the action one Discrete."
+)
 
 
 class Actions(Protocol):
@@ -88,6 +94,10 @@ class Actions(Protocol):
         """One flag for each choice of each factor, from a flat array or from one array a factor."""
         raise ValueError(f"Action masks apply to discrete actions. The action space is {self.space}.")
 
+    def is_mask_shape(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape can be read as one mask in only one way."""
+        return False
+
     def check_mask(self, mask: np.ndarray, live: np.ndarray | None = None) -> None:
         """Refuses a mask that leaves no action, in the `live` rows."""
         return
@@ -141,16 +151,35 @@ class DiscreteActions(Actions):
     def convert_mask(self, mask: object, batch: tuple[int, ...] = (), space: object = None) -> np.ndarray:
         """`space` is the one to name in an error."""
         space = self.space if space is None else space
-        fix = f"Expected {self.width} flags, 1 for each legal choice of {space} and 0 for the others."
-        if isinstance(mask, tuple | list) and not batch and len(mask) and np.ndim(mask[0]):
-            mask = np.concatenate([np.ravel(part) for part in mask])
-        array = np.asarray(mask)
-        if array.shape[: len(batch)] != batch or array.size != self.width * (batch[0] if batch else 1):
+        fix = f"Expected {self.width} flags in one row, 1 for each legal choice of {space} and 0 for the others. " + (
+            "Flatten it in the order of the actions." if self.single else _FACTORS_FIX
+        )
+        if not batch and (parts := _parts_of(mask)) is not None:
+            if tuple(map(len, parts)) != self.sizes:
+                raise BadValue(f"an action mask with parts of the sizes {[len(part) for part in parts]}", fix)
+            mask = np.concatenate(parts)
+        try:
+            array = np.asarray(mask)
+        except ValueError as error:
+            raise BadValue(f"the action mask {mask!r:.100}", fix) from error
+        # A tuple of tables is one batch for each factor, with the axes the other way round.
+        by_factor = isinstance(mask, tuple) and array.ndim > 2 and len(mask) == len(self.sizes) > 1
+        if by_factor or array.shape[: len(batch)] != batch or not self.is_mask_shape(array.shape[len(batch) :]):
             raise BadValue(f"an action mask with shape {array.shape}", fix)
         flags = array.astype(bool, copy=False)
         if flags is not array and (flags != array).any():
             raise BadValue(f"the action mask {array.tolist()!r:.100}", fix)
         return flags.reshape(*batch, self.width)
+
+    def is_mask_shape(self, shape: tuple[int, ...]) -> bool:
+        if math.prod(shape) != self.width:
+            return False
+        if sum(length > 1 for length in shape) <= 1:
+            return True
+        # A row for each factor. A square table could also be transposed, or list the legal combinations.
+        choices = shape[-1]
+        is_by_factor = shape[:-1] in (self._space_shape, self.shape) and set(self.sizes) == {choices}
+        return is_by_factor and choices not in shape[:-1]
 
     def check_mask(self, mask: np.ndarray, live: np.ndarray | None = None) -> None:
         possible = np.logical_or.reduceat(mask, self._offsets, axis=1).all(axis=1)
@@ -207,6 +236,29 @@ class BoxActions(Actions):
 
     def random(self, rng: np.random.Generator, rows: int, mask: np.ndarray | None) -> np.ndarray:
         return rng.uniform(-1, 1, (rows, self.width)).astype(np.float32)
+
+
+def copy_of(action: Nest) -> Nest:
+    """For an environment, which may change its action in place."""
+    if isinstance(action, np.ndarray) and action.dtype != object:
+        return action.copy()
+    return action if isinstance(action, int | np.generic) else copy.deepcopy(action)
+
+
+def _parts_of(mask: object) -> list[np.ndarray] | None:
+    """The flags of each factor, if `mask` is a sequence of them and cannot be a table of lists."""
+    if isinstance(mask, np.ndarray) and mask.dtype == object and mask.ndim == 1:
+        mask = tuple(mask)
+    if not (isinstance(mask, tuple | list) and mask and all(np.iterable(part) for part in mask)):
+        return None
+    if isinstance(mask, list) and all(isinstance(part, list) and len(part) == len(mask[0]) for part in mask):
+        return None
+    if len(mask) == 1 and not isinstance(mask[0], tuple):
+        return None
+    parts: list[np.ndarray] = []
+    for part in mask:
+        parts += _parts_of(part) or [np.asarray(part)]
+    return parts if all(part.ndim == 1 for part in parts) else None
 
 
 def _shaped(action: object, rows: int, shape: tuple[int, ...]) -> np.ndarray:

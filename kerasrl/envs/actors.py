@@ -18,7 +18,6 @@ class ActorPool(Pool):
     """Steps the environments of a crew that has started, in lockstep."""
 
     def __init__(self, crew: Crew, opened: Opened) -> None:
-        super().__init__()
         self.crew, self.num_envs, self.time_limited = crew, crew.num_envs, opened.time_limited
         try:
             self.interface = Interface(from_config(opened.observation_space), from_config(opened.action_space))
@@ -67,8 +66,6 @@ class ActorPool(Pool):
         infos: list[dict[str, object]] = []
         for index, reply in replies.items():
             rows = len(self.crew.spans[index])
-            for message in reply.warnings:
-                self.warn_once(message)
             if reply.masked != self.masked:
                 raise BadValue(
                     "action masks unlike the others'", "Give masks in all or none.", self.crew.spans[index][0]

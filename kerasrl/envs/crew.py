@@ -147,16 +147,14 @@ class Crew:
             self.busy.discard(index)
             self._await(index)
 
-    def show_warning(self, message: str) -> None:
-        warnings.warn(message, stacklevel=2)
-
     def _await(self, index: int) -> Answer:
         span, silence, timeout = self.spans[index], 0.0, SILENCE_SECONDS
         while (answer := self.actors[index].result(timeout)) is None:
             silence = timeout = silence + timeout
-            self.show_warning(
+            warnings.warn(
                 f"The worker for environments {span[0]} to {span[-1]} has not answered for {silence:g} seconds, and "
                 "the run is waiting for it. If one of them hangs, give its simulator a timeout, or train with IMPALA, "
-                "which replaces such a worker."
+                "which replaces such a worker.",
+                stacklevel=1,
             )
         return answer

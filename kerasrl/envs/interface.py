@@ -58,10 +58,14 @@ class Interface:
         if frame.mask is not None and live is not False:
             self.actions.check_mask(frame.mask, None if live is True else live)
 
+    def has_actions_of(self, other: "Interface") -> bool:
+        """Equal Dicts may list their keys in another order, which actions and masks follow."""
+        return self.actions.space == other.actions.space and list(self.actions.leaves) == list(other.actions.leaves)
+
     def require_match(self, other: "Interface", source: str) -> None:
         if not self.observations.matches(other.observations):
             kind, ours, theirs = "observation", self.observations.space, other.observations.space
-        elif self.actions.space != other.actions.space or list(self.actions.leaves) != list(other.actions.leaves):
+        elif not self.has_actions_of(other):
             kind, ours, theirs = "action", self.actions.space, other.actions.space
         elif self.central is not None and other.central is not None and self.central != other.central:
             kind, ours, theirs = "central critic's", self.central, other.central

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl.envs.access import Errand, run_here
+from kerasrl.envs.actions import copy_of
 from kerasrl.envs.environment import Env, Info, attribute, is_instance
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface, as_rewards
@@ -22,7 +23,7 @@ class LocalPool(ObjectPool):
         self.envs, self.num_envs = envs, len(envs)
         self.limit(max_steps)
         self._watches = [SpaceWatch(*spaces_of(env), interface) for env in envs]
-        self._mask_methods = [attribute(env, "action_masks") for env in envs]
+        self._mask_methods: list[Any] = [None] * len(envs)
         self._plain_ints = isinstance(interface.actions.space, spaces.Discrete)
         self._later_seeds: Iterator[int] | None = None
         super().__init__(envs, interface, owned)
@@ -43,6 +44,7 @@ class LocalPool(ObjectPool):
         self._lengths, self._seeds = [0] * self.num_envs, list(range(seed, seed + self.num_envs))
         for row in range(self.num_envs):
             observation, info = self._reset(row, seed + row)
+            self._mask_methods[row] = attribute(self.envs[row], "action_masks")
             if row == 0:
                 self._source = self._mask_source("action_mask" in info, self._mask_methods[0] is not None)
                 self._frame, leaf = self.interface.zeros((self.num_envs,), self.masked), self.interface.leaves[0]
@@ -61,7 +63,7 @@ class LocalPool(ObjectPool):
         envs, unmasked, array_type = self.envs, self._unmasked, np.ndarray
         rewards, infos, ends = [], [], []
         live = True
-        for row, action in enumerate(actions.tolist() if self._plain_ints else actions):
+        for row, action in enumerate(actions.tolist() if self._plain_ints else copy_of(actions)):
             result = envs[row].step(action)
             if type(result) is not tuple or len(result) != 5:
                 result = _from_old_step(result, row)
@@ -70,8 +72,10 @@ class LocalPool(ObjectPool):
                 lengths[row] += 1
                 truncated = truncated or lengths[row] >= max_steps
             ended = terminated or truncated
-            if unmasked and info and "action_mask" in info:
-                raise missing_mask(row, " from `reset`")
+            if unmasked and info and not self._seen_keys.issuperset(info):
+                if "action_mask" in info:
+                    raise missing_mask(row, " from `reset`")
+                self._look_for_unread_mask(envs[row], info)
             if type(observation) is array_type and observation.shape == shape and observation.dtype is dtype:
                 first[row] = observation
             else:

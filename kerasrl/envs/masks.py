@@ -1,11 +1,10 @@
-"""Where an environment gives its action masks, and a warning for what looks like one that is given elsewhere.
+"""Where an environment gives its action masks, and the refusal of what looks like one that is given elsewhere.
 
 Those are never used on a guess: `legal_actions` may hold indices or flags, and a `mask` may mark the illegal ones.
 """
 
 import itertools
 import math
-import re
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Literal
@@ -20,12 +19,7 @@ from kerasrl.envs.observations import BadValue
 
 Source = Literal["observation", "info", "method"]
 
-_ALLOWED = "legal|valid|avail|allowed|possible|feasible|permitted|admissible|forbidden"
-_MASK_NAME = re.compile(
-    rf"(action|(^|_)act|move|{_ALLOWED}).*mask|mask.*action|({_ALLOWED}).*(actions|moves)|actions?_?avail", re.I
-)
-# These also name other things, so they count only with one entry for each action.
-_VAGUE_NAME = re.compile(rf"(.*_)?masks?|({_ALLOWED})(able)?", re.I)
+_ALLOWED = ("legal", "valid", "avail", "allowed", "possible", "feasible", "permitted", "admissible", "forbidden")
 # Looked for where names cannot be listed.
 _USUAL_NAMES = [
     prefix + name
@@ -45,23 +39,17 @@ def read_masks(env: object) -> object:
     return masks() if callable(masks) else masks
 
 
-def find_unread_mask(env: object, info: Info, interface: Interface, rows: int = 1) -> str | None:
-    """Where an environment in which no mask was found seems to have one."""
+def refuse_unread_mask(env: object, info: Info, interface: Interface, rows: int = 0) -> None:
+    """For an environment in which no mask was found. `rows` is the size of a vector environment."""
     width = interface.actions.mask_width
-    places = _in_info(info, "info", width * rows), _in_layers(env, width)
-    return next(itertools.chain(*places, _in_space(interface.observations.space, "observation", width)), None)
-
-
-def unread_mask_warning(env: object, info: Info, interface: Interface, rows: int = 1) -> str | None:
-    """What to tell the user of an environment in which no mask was found, if it seems to have one."""
-    if (place := find_unread_mask(env, info, interface, rows)) is None:
-        return None
-    return (
-        f"The environment's {place} looks like an action mask, but the agent does not read it, and may take illegal "
-        'actions. Give a 1 for each legal action and a 0 for the others in info["action_mask"], under the '
-        '"action_mask" key of a Dict observation, or from a method `action_masks()`. If it is no mask, pass '
-        "`use_action_mask=False` to the agent."
-    )
+    places = _in_info(info, "info", width, rows), _in_layers(env, width)
+    for place in itertools.chain(*places, _in_space(interface.observations.space, "observation", width)):
+        raise BadValue(
+            f"{place}, which looks like an action mask and is not read,",
+            'Give a 1 for each legal action and a 0 for the others in info["action_mask"], under the "action_mask" '
+            "key of a Dict observation, or from a method `action_masks()`. A TensorEnv has `action_mask(state)` for "
+            "it. If every action may be taken, pass `use_action_mask=False` to the agent.",
+        )
 
 
 def remote_stand_in(env: AsyncVectorEnv) -> object:
@@ -70,12 +58,13 @@ def remote_stand_in(env: AsyncVectorEnv) -> object:
     return SimpleNamespace(**dict.fromkeys(names, ...))
 
 
-def _in_info(info: Info, label: str, size: int) -> Iterator[str]:
+def _in_info(info: Info, label: str, width: int, rows: int) -> Iterator[str]:
     for key, value in info.items():
-        if _is_mask(key, _size(value) == size):
+        is_number = _is_number(value, rows)
+        if _is_mask(key, _size(value) == width * (rows or 1)) and not (is_number and "mask" not in key.lower()):
             yield f'{label}["{key}"]'
         elif isinstance(value, Mapping) and label == "info":
-            yield from _in_info(value, f'info["{key}"]', size)
+            yield from _in_info(value, f'info["{key}"]', width, rows)
 
 
 def _in_layers(env: object, width: int) -> Iterator[str]:
@@ -91,7 +80,7 @@ def _in_layers(env: object, width: int) -> Iterator[str]:
             value = getattr(type(layer), name, None)
             if value is not None or (value := getattr(layer, name, None)) is not None:
                 fits = callable(value) or isinstance(value, property) or _size(value) == width
-                if _is_mask(name, fits) and not isinstance(value, bool):
+                if _is_mask(name, fits) and not isinstance(value, bool if "mask" in name.lower() else int | float):
                     yield f"`{name}`"
 
 
@@ -109,10 +98,24 @@ def _in_space(space: object, label: str, width: int) -> Iterator[str]:
 def _is_mask(name: object, fits: bool) -> bool:
     if not isinstance(name, str) or name.startswith("_"):
         return False
-    return bool(_MASK_NAME.search(name) or (fits and _VAGUE_NAME.fullmatch(name)))
+    name = name.lower()
+    words, allows = name.split("_"), any(word in name for word in _ALLOWED)
+    if "mask" in name and (allows or "action" in name or any(word in ("act", "move", "moves") for word in words)):
+        return True
+    if allows and ("actions" in name or "moves" in name or name.startswith("action")):
+        return True
+    # These also name other things, so they count only if they `fit`, with one entry for each action.
+    return fits and (words[-1] in ("mask", "masks") or name.removesuffix("able") in _ALLOWED)
+
+
+def _is_number(value: object, rows: int) -> bool:
+    """Whether each environment gave one number, such as a count of its invalid actions."""
+    if hasattr(value, "shape"):
+        return tuple(value.shape) == ((rows,) if rows else ()) and str(getattr(value, "dtype", "")) != "object"
+    return isinstance(value, int | float)
 
 
 def _size(value: object) -> int:
     if isinstance(value, np.ndarray):
         return sum(map(_size, value.flat)) if value.dtype == object else value.size
-    return sum(map(_size, value)) if isinstance(value, list | tuple) else 1
+    return sum(map(_size, value)) if isinstance(value, list | tuple) else math.prod(getattr(value, "shape", ()))

@@ -122,6 +122,9 @@ class NestedActions(Actions):
                 )
         return np.concatenate(flags, axis=-1)
 
+    def is_mask_shape(self, shape: tuple[int, ...]) -> bool:
+        return self._choices.is_mask_shape(shape)
+
     def check_mask(self, mask: np.ndarray, live: np.ndarray | None = None) -> None:
         self._choices.check_mask(mask, live)
 

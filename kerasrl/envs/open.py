@@ -9,7 +9,7 @@ from kerasrl.envs.crew import Crew, maker_of
 from kerasrl.envs.environment import is_instance, vector_size
 from kerasrl.envs.games.pool import Games
 from kerasrl.envs.games.remote import RemoteGames
-from kerasrl.envs.games.versus import Versus
+from kerasrl.envs.games.versus import IN_PLAY, Versus
 from kerasrl.envs.make import Fallback, make_pool, pool_of, tensor_pool
 from kerasrl.envs.pool import Pool
 from kerasrl.envs.ray import RayVectorEnv
@@ -28,6 +28,7 @@ class Contest(NamedTuple):
         return self
 
     def __exit__(self, *_: object) -> None:
+        IN_PLAY.pop(self.games, None)
         self.games.close()
 
 
@@ -57,6 +58,7 @@ def open_pool(
     if not isinstance(games := open_any(opened.game), Games):
         games.close()
         raise TypeError(f"Expected the `game` of a `Versus` to make a PettingZoo game. Received: {opened.game!r:.200}.")
+    IN_PLAY[games] = opened
     return Contest(games, opened.opponent)
 
 

@@ -1,6 +1,5 @@
 """The protocol of a pool of environments, which a collector drives."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,7 +11,7 @@ from kerasrl.envs.claims import Claim, close_unclaimed
 from kerasrl.envs.environment import Env, Info
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface
-from kerasrl.envs.masks import Source, unread_mask_warning
+from kerasrl.envs.masks import Source, refuse_unread_mask
 
 # Which environments the rows of a step belong to: all of them in lockstep, or an array of indices.
 Ids = slice | np.ndarray
@@ -61,7 +60,6 @@ class Pool:
         step_keys: The entries that will be read from every info.
         seed_stride: Set before `reset`. Unless it is 0, each episode is seeded so much above its environment's last.
         time_limited: Whether episodes are known to end.
-        show_warning: Takes each warning. An actor sends them to the learner.
     """
 
     interface: Interface
@@ -72,10 +70,6 @@ class Pool:
     seed_stride = 0
     info_keys: Sequence[str] | None = None
     step_keys: Sequence[str] = ()
-
-    def __init__(self) -> None:
-        self.show_warning: Callable[[str], None] = lambda message: warnings.warn(message, stacklevel=2)
-        self._warned: set[str] = set()
 
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
         """Starts new episodes, environment `i` with `seed + i`.
@@ -107,14 +101,11 @@ class Pool:
         """
         return False
 
-    def follow_edits(self) -> bool:
-        """For a pool that compiles its environment: takes up changed attributes, and says whether there were any."""
-        return False
+    def follow_edits(self, retrace: bool = False) -> None:
+        """For a pool that compiles its environment: takes up attributes that were assigned.
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            self.show_warning(message)
+        With `retrace`, which is slower, it takes up every other change too.
+        """
 
     def close(self) -> None:
         """Closes the environments that the pool made."""
@@ -130,7 +121,6 @@ class ObjectPool(Pool):
     """A pool of environment objects in this process, which another pool may borrow."""
 
     def __init__(self, envs: Sequence[Env], interface: Interface, owned: bool) -> None:
-        super().__init__()
         self.interface = interface
         self._claim, self._owned = Claim(envs), envs if owned else ()
 
@@ -145,15 +135,17 @@ class ObjectPool(Pool):
         """The first thing that `reset` does."""
         self._claim.take_turn()
         self._seed, self._first_step = seed, True
+        self._seen_keys: set[str] = set()
 
     def _start_over(self, later_seeds: Iterable[int] | None = None) -> Step:
         # Seeded, or each such episode would follow from the borrower's seed, which may always be the same.
         frame = self.reset(int(np.random.default_rng(self._seed).integers(2**30)), later_seeds)
         return Step(frame, np.zeros(self.num_envs), (), lambda row: {}, np.zeros(self.num_envs, bool))
 
-    def _look_for_unread_mask(self, env: object, info: Info, rows: int = 1) -> None:
-        if self._unmasked and (message := unread_mask_warning(env, info or {}, self.interface, rows)):
-            self.warn_once(message)
+    def _look_for_unread_mask(self, env: object, info: Info, rows: int = 0) -> None:
+        if self._unmasked:
+            refuse_unread_mask(env, info or {}, self.interface, rows)
+            self._seen_keys.update(info or ())
 
     def _mask_source(self, in_info: bool, has_method: bool) -> Source | None:
         source: Source | None = None

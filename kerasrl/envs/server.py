@@ -47,11 +47,10 @@ class Opened(NamedTuple):
 
 @dataclass
 class Reply:
-    """`frame` is None when it was written to shared memory. The learner shows the `warnings`."""
+    """`frame` is None when it was written to shared memory."""
 
     frame: Frame | None
     masked: bool
-    warnings: Sequence[str]
     reward: np.ndarray | None = None
     ends: Sequence[End] = ()
     infos: list[dict[str, object]] | None = None
@@ -91,7 +90,6 @@ class Server:
 
     def __init__(self) -> None:
         self.shared: Sequence[np.ndarray] | None = None
-        self._warnings: list[str] = []
 
     def answer(self, message: bytes) -> bytes:
         """Runs the request that `encode` made, and returns a pickled `Answer`."""
@@ -113,12 +111,12 @@ class Server:
         if isinstance(pool, Versus):
             raise ValueError("Opponents act in the main process. Pass the `Versus` itself, and a function to it.")
         if isinstance(pool, LocalGames):
-            self._games, pool.show_warning = pool, self._warnings.append
+            self._games = pool
             return pool.roster
         if not isinstance(pool, LocalPool):
             pool.close()
             raise ValueError("With `workers`, `env` must make one environment, and this makes a vector or a TensorEnv.")
-        self._pool, pool.show_warning = pool, self._warnings.append
+        self._pool = pool
         for errands in recipe.assigned.values():
             pool.run_errands(errands)
         observations, actions = pool.interface.observations, pool.interface.actions
@@ -129,7 +127,7 @@ class Server:
             self.open(recipe)
         _seed_global_generators(seed)
         self._pool.use_masks, self._pool.seed_stride = use_masks, seed_stride
-        return Reply(self._deliver(self._pool.reset(seed)), self._pool.masked, self._take_warnings())
+        return Reply(self._deliver(self._pool.reset(seed)), self._pool.masked)
 
     def step(self, actions: np.ndarray, keys: Sequence[str] | None, step_keys: Sequence[str] = ()) -> Reply:
         """Only the `keys` of final infos and the `step_keys` of all infos travel, or everything for None.
@@ -142,16 +140,16 @@ class Server:
             each = each and [infos.only(info, step_keys) for info in each]
             for end in step.ends:
                 end.info = infos.only(end.info, [*keys, *step_keys])
-        return Reply(self._deliver(step.frame), self._pool.masked, self._take_warnings(), step.reward, step.ends, each)
+        return Reply(self._deliver(step.frame), self._pool.masked, step.reward, step.ends, each)
 
-    def play(self, moves: Sequence[Move], keys: Sequence[str] | None) -> tuple[list[list[Turn]], list[str]]:
-        """The turns of each game, with only these `keys` of their infos, and any warnings."""
+    def play(self, moves: Sequence[Move], keys: Sequence[str] | None) -> list[list[Turn]]:
+        """The turns of each game, with only these `keys` of their infos."""
         if isinstance(first := moves[0], Reset) and first.seed is not None:
             _seed_global_generators(first.seed)
         results = self._games.play(moves)
         if keys is not None:
             results = [[turn._replace(info=infos.only(turn.info, keys)) for turn in turns] for turns in results]
-        return results, self._take_warnings()
+        return results
 
     def run_errands(self, errands: Sequence[Errand]) -> list[object] | AttributeError:
         try:
@@ -186,11 +184,6 @@ class Server:
         # A native simulator may complain if it is still referred to when the process ends.
         for name in vars(self).keys() & {"_pool", "_games"}:
             vars(self).pop(name).close()
-
-    def _take_warnings(self) -> list[str]:
-        taken = self._warnings[:]
-        self._warnings.clear()
-        return taken
 
     def _deliver(self, frame: Frame) -> Frame | None:
         if self.shared is None:

@@ -13,6 +13,7 @@ from gymnasium.wrappers.vector import TransformAction, TransformObservation
 
 from kerasrl.envs import vector_infos
 from kerasrl.envs.access import Errand, run_here
+from kerasrl.envs.actions import copy_of
 from kerasrl.envs.environment import Env, Info, layers, vector_size
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface, as_rewards
@@ -23,6 +24,7 @@ from kerasrl.envs.space_watch import SpaceWatch, spaces_of
 
 # Asking the members for their spaces is slow, so it follows only the first few autoresets, and then one in so many.
 _FIRST_CHECKS, _CHECK_PERIOD = 8, 64
+_MOST_ECHOES = 10
 
 
 class _CopiesFinal(gymnasium.Wrapper):
@@ -49,6 +51,8 @@ class VectorPool(ObjectPool):
                 f"`max_episode_steps` must reset single environments, which {type(base).__name__} "
                 "cannot do. Give the limit to the vector environment when you make it."
             )
+        if stale := _stale_single_space(env):
+            raise ValueError(stale)
         self._watch = SpaceWatch(*spaces_of(env, "single_"), interface)
         self._member_watches = [SpaceWatch(*spaces) for spaces in self._member_spaces()]
         super().__init__([env], interface, owned)
@@ -56,8 +60,9 @@ class VectorPool(ObjectPool):
         self._singles: list[gymnasium.Env] = []
         if isinstance(base, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
             self._singles, base.envs = base.envs, list(map(_CopiesFinal, base.envs))
-        # Ends in a row whose final observation was the next episode's first.
-        self._echoes = 0
+        # Truncations whose final observation was the next episode's first, or None once one was not.
+        self._echoes: int | None = 0 if isinstance(base, AsyncVectorEnv) else None
+        self._acted_on: Frame | None = None
         self._autoresets = 0
 
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
@@ -71,27 +76,23 @@ class VectorPool(ObjectPool):
             self._look_for_unread_mask(remote_stand_in(self._stock), {})
         self._lengths = np.zeros(self.num_envs, int)
         self._resetting: np.ndarray | None = None
-        stale = _stale_single_space(self.env)
-        try:
-            frame = self._frame(observation, info, np.ones(self.num_envs, bool))
-            self.interface.check(frame)
-        except BadValue as error:
-            raise BadValue(error.what, stale or error.fix, error.row) from None
-        if stale:
-            self.warn_once(stale)
-        return frame
+        frame = self._frame(observation, info, np.ones(self.num_envs, bool))
+        self.interface.check(frame)
+        return self._remembered(frame)
 
     def step(self, actions: np.ndarray) -> Step:
         if self._claim.disturbed:
             return self._start_over()
         with self._blaming_spaces():
-            observation, reward, terminated, truncated, info = self.env.step(self.interface.actions.stack(actions))
+            observation, reward, terminated, truncated, info = self.env.step(
+                self.interface.actions.stack(copy_of(actions))
+            )
         info = vector_infos.as_dict(info)
-        if self._first_step:
+        if self._unmasked and (self._first_step or not self._seen_keys.issuperset(info)):
+            if "action_mask" in info:
+                raise missing_mask(0, " from `reset`")
             self._first_step = False
             self._look_for_unread_mask(self.env, info, self.num_envs)
-        if self._unmasked and "action_mask" in info:
-            raise missing_mask(0, " from `reset`")
         valid = None if self._resetting is None else ~self._resetting
         reward = as_rewards(reward if valid is None else np.where(valid, np.ravel(reward), 0), self.num_envs)
         terminated = np.array(terminated, bool)
@@ -100,8 +101,8 @@ class VectorPool(ObjectPool):
             self._lengths += 1 if valid is None else valid
             ended = by_env | (self._lengths >= self._max_steps)
             self._lengths[ended] = 0
-        if self._mode is None and by_env.any():
-            self._mode = self._infer_mode(info)
+        if self._stock is None and by_env.any():
+            self._settle_mode(info, int(by_env.argmax()))
         if valid is not None or (self._mode is not AutoresetMode.NEXT_STEP and ended.any()):
             self._autoresets += 1
             if self._autoresets <= _FIRST_CHECKS or self._autoresets % _CHECK_PERIOD == 0:
@@ -115,7 +116,7 @@ class VectorPool(ObjectPool):
         for row in np.flatnonzero(ended).tolist():
             if same_step and by_env[row]:
                 final, final_info = self._final(info, row)
-                if isinstance(self._base, AsyncVectorEnv):
+                if not terminated[row]:
                     self._watch_for_echoes(final, frame, row)
             else:
                 final, final_info = frame.at([row]), vector_infos.row_info(info, row)
@@ -128,7 +129,7 @@ class VectorPool(ObjectPool):
             fresh = self._frame(first, first_info, manual)
             self.interface.check(fresh, manual)
             frame.write(manual, fresh.at(manual))
-        return Step(frame, reward, ends, lambda row: vector_infos.row_info(info, row), valid)
+        return Step(self._remembered(frame), reward, ends, lambda row: vector_infos.row_info(info, row), valid)
 
     def count_objects(self) -> int:
         return 1 if self._stock is None else self.num_envs
@@ -169,15 +170,19 @@ class VectorPool(ObjectPool):
                 "limit to the vector environment when you make it, as in `make_vec(..., max_episode_steps=...)`."
             ) from error
 
-    def _infer_mode(self, info: Info) -> AutoresetMode:
-        if vector_infos.final_key(info):
-            return AutoresetMode.SAME_STEP
-        self.warn_once(
-            f"{type(self._base).__name__} declares no autoreset mode, so it is taken to reset an environment in the "
-            'step after its episode ends, and that step is dropped. Set `metadata["autoreset_mode"]` to the '
-            '`gymnasium.vector.AutoresetMode` that holds. With SAME_STEP, also give info["final_obs"].'
-        )
-        return AutoresetMode.NEXT_STEP
+    def _settle_mode(self, info: Info, row: int) -> None:
+        """At an episode's end, where only an environment that has reset already needs to give a final observation."""
+        key = vector_infos.final_key(info)
+        if self._mode is None and key:
+            self._mode = AutoresetMode.SAME_STEP
+        elif self._mode is None or (key and self._mode is AutoresetMode.NEXT_STEP):
+            raise BadValue(
+                f'info["{key}"], though its autoreset mode is NEXT_STEP,' if key else "an end with no autoreset mode",
+                f'Set `metadata["autoreset_mode"]` of {type(self._base).__name__} to the '
+                "`gymnasium.vector.AutoresetMode` that holds: SAME_STEP if the step that ends an episode also resets "
+                'it, and then give info["final_obs"]; NEXT_STEP if the step after it does, and then give none.',
+                row,
+            )
 
     def _check_spaces(self) -> None:
         self._watch.check(*spaces_of(self.env, "single_"), 0)
@@ -201,13 +206,25 @@ class VectorPool(ObjectPool):
                 error.add_note("If `reset` changes the environment's spaces, set them in `__init__` instead.")
             raise
 
+    def _remembered(self, frame: Frame) -> Frame:
+        if self._echoes is not None and self._mode is AutoresetMode.SAME_STEP:
+            self._acted_on = frame.copy()
+        return frame
+
     def _watch_for_echoes(self, final: Frame, frame: Frame, row: int) -> None:
-        echo = all(np.array_equal(last[0], first[row]) for last, first in zip(final.arrays, frame.arrays))
-        self._echoes = self._echoes + 1 if echo else 0
-        if self._echoes == 10:
-            self.warn_once(
-                "Ten episodes in a row ended on the observation that the next began with. If your environment "
-                "changes its observation in place, AsyncVectorEnv is losing the final one: return a copy."
+        def is_final(other: Frame) -> bool:
+            return all(np.array_equal(last[0], rows[row]) for last, rows in zip(final.leaves, other.leaves))
+
+        # An observation that stands still shows nothing.
+        if self._echoes is None or self._acted_on is None or is_final(self._acted_on):
+            return
+        self._echoes = self._echoes + 1 if is_final(frame) else None
+        if self._echoes == _MOST_ECHOES:
+            raise BadValue(
+                f"the next episode's first observation as the final one, in all {_MOST_ECHOES} truncations so far,",
+                "AsyncVectorEnv in same-step mode loses an observation that `reset` changes in place. Return a copy, "
+                "or use the next-step mode.",
+                row,
             )
 
     def _frame(self, observation: Any, info: Info, live: np.ndarray) -> Frame:
@@ -223,7 +240,9 @@ class VectorPool(ObjectPool):
                 raise missing_mask(int((live & ~given).argmax()))
             mask = np.ones((self.num_envs, self.interface.actions.mask_width), bool)
             for row in np.flatnonzero(given):
-                mask[row] = self.interface.actions.convert_mask(info["action_mask"][row])
+                masks = info["action_mask"]
+                own = vector_infos.row_info(masks, row) if isinstance(masks, Mapping) else masks[row]
+                mask[row] = self.interface.actions.convert_mask(own)
         return self.interface.frame(observation, mask, self.num_envs)
 
     def _final(self, info: Info, row: int) -> tuple[Frame, dict[str, object]]:

@@ -1,5 +1,6 @@
 """The loop for a `TensorEnv`. The host only plans each compiled call, and reads its records."""
 
+import gc
 from collections.abc import Mapping, Sequence
 
 import keras
@@ -68,6 +69,7 @@ class CompiledLoop(Loop):
         self._listeners = Listeners([], [], {}, watch_batches=False)
         self._latest: CompiledCall | None = None
         self._players: Players | None = None
+        self._starts_epoch = True
         pool.use_masks = parts.masking.wanted
         self._start_episodes()
         parts.adopt_masks(pool.masked)
@@ -92,6 +94,7 @@ class CompiledLoop(Loop):
         if self._parts.masking.wanted != self._pool.use_masks:
             raise ValueError("`use_action_mask` cannot change during `fit`. Set it between two calls.")
         with self._compiler.lock:
+            self._pool.follow_edits(retrace=self._starts_epoch)
             call, clock = self._call(), self._clock
             watched = self._listeners.watch_batches or self._listeners.episode_hooks
             cycles = 1 if watched else min(max(-(-left // call.size), 1), call.most)
@@ -101,6 +104,7 @@ class CompiledLoop(Loop):
             records = keras.tree.map_structure(lambda rows: rows[:done], outputs.records)
             call.memory.commit(done)
             clock.steps += done * call.size
+            self._starts_epoch = done * call.size >= left
             clock.episodes += int(np.count_nonzero(records.length))
             report = call.memory.steps.unpack(outputs.report)
             self._players, self._seed = outputs.players, outputs.seed
@@ -117,9 +121,17 @@ class CompiledLoop(Loop):
         return cycle
 
     def close(self) -> None:
+        with self._compiler.lock:
+            self._drop_call()
+
+    def _drop_call(self) -> None:
+        self._compiler.functions.pop(CompiledCall, None)
         if self._latest is not None:
-            with self._compiler.lock:
-                self._latest.memory.close()
+            self._latest.memory.close()
+            has_replay, self._latest = bool(self._latest.memory.buffers), None
+            if has_replay:
+                # Traced functions refer to themselves, and would hold the device's replay until Python next looks.
+                gc.collect()
 
     def _start_episodes(self) -> None:
         seeds = self._clock.rng.integers(2**30, size=3).tolist()
@@ -133,20 +145,16 @@ class CompiledLoop(Loop):
         self._seed = self._pool.running.seed
 
     def _call(self) -> CompiledCall:
-        """The agent keeps one, for as long as neither it nor the environment changes."""
+        """One serves for as long as neither the agent nor the environment changes."""
         pool, compiler = self._pool, self._compiler
         with compiler.lock:
-            pool.follow_edits()
-            constants = (pool.constants, self._info_keys, self._parts.policy.hooks.noise_correlation())
-            kept = compiler.functions.get(CompiledCall)
-            if kept is None or kept[0] != constants:
-                kept = compiler.functions[CompiledCall] = (
-                    constants,
-                    CompiledCall(self._parts, pool.simulator, self._info_keys),
-                )
-            call: CompiledCall = kept[1]
-            self._latest = call
-            return call
+            made_from = (pool.simulator, self._parts.policy.hooks.noise_correlation())
+            # An agent that changes clears its compiler's functions.
+            if self._latest is None or compiler.functions.get(CompiledCall) != made_from:
+                self._drop_call()
+                self._latest = CompiledCall(self._parts, pool.simulator, self._info_keys)
+                compiler.functions[CompiledCall] = made_from
+            return self._latest
 
     def _inputs(
         self, call: CompiledCall, cycles: int, noise: np.random.Generator, sampling: np.random.Generator

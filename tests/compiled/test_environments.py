@@ -1,5 +1,7 @@
 """What `fit` says of a `TensorEnv` that is wrong, that changes, or that cannot be compiled into the loop."""
 
+import types
+
 import gymnasium
 import keras
 import numpy as np
@@ -50,6 +52,8 @@ def count_calls(self, state, action, seed):
         (broken(reset=lambda self, size, seed: (ops.zeros((size, 3)), 0)), r"state\[1\], to have .* a row for each"),
         (broken(action_mask=lambda self, s: s > 0), r"action mask to have the shape \(8, 2\)"),
         (broken(action_mask=lambda self, s: s[:, :2] > 9), "no legal action"),
+        (broken(action_masks=lambda self, s: s[:, :2] > 0), "`action_masks`, which looks like"),
+        (broken(action_mask=lambda self, s: ops.ones((8, 2, 2))), r"Received: \(8, 2, 2\)"),
         (broken(observation_space=None), "no `observation_space`"),
     ],
 )
@@ -152,19 +156,51 @@ def test_a_changed_attribute_or_variable_takes_effect():
     assert fit(agent, Steady(reward=3.0), max_episode_steps=2)["episode_return"] == [6, 6]
 
 
-def test_an_equal_environment_is_not_compiled_again():
-    traces = []
+class Nested(Steady):
+    """Keeps what it pays where no search of its attributes would find it."""
+
+    def __init__(self, settings):
+        super().__init__()
+        self.settings = lambda: settings
+
+    def step(self, state, action, seed):
+        settings = self.settings()
+        table = ops.take(settings.table, ops.cast(state[:, 0], "int32") + 500)
+        paid = ops.cond(ops.sum(state) > -1, lambda: table + settings.fee, lambda: table)
+        return state, paid + settings.bonus, False, {}
+
+
+def nested_settings():
+    return types.SimpleNamespace(fee=1.0, table=np.zeros(1000, "f"), bonus=keras.Variable(0.0))
+
+
+def test_edits_at_any_depth_take_effect_and_nothing_else_compiles_again():
+    traces, settings = [], nested_settings()
 
     class Counting(kerasrl.A2C):
         def compute_losses(self, data):
-            traces.append(1)
+            traces.append(self.epoch)
             return super().compute_losses(data)
 
-    agent = small(Counting)
-    fit(agent, Random)
-    before = len(traces)
-    fit(agent, Random)
-    assert len(traces) == before
+    def edit(epoch, _):
+        Counting.epoch = epoch + 1
+        [lambda: settings.bonus.assign(10.0), lambda: settings.table.fill(100), lambda: None][epoch]()
+
+    Counting.epoch, env, agent = 0, Nested(settings), small(Counting)
+    logs = fit(agent, env, 96, epochs=3, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=edit)])
+    assert logs["reward_per_step"] == [1, 11, 111]
+    assert set(traces) == {0, 2}
+    assert fit(agent, Nested(nested_settings()), 32, epochs=1)["reward_per_step"] == [1]
+
+
+def test_an_ordinary_copy_follows_edits_from_its_next_episode():
+    settings = nested_settings()
+    env, rewards = Nested(settings).as_gymnasium(), []
+    for edit in ({}, {"fee": 2.0}, {"bonus": keras.Variable(5.0)}):
+        vars(settings).update(edit)
+        env.reset()
+        rewards.append(env.step(0)[1])
+    assert rewards == [1, 2, 7]
 
 
 def test_evaluation_is_seeded_and_scores_whole_episodes():

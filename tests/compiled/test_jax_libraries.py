@@ -3,8 +3,11 @@
 import keras
 import numpy as np
 import pytest
+from gymnasium import spaces
+from gymnasium.experimental.functional import FuncEnv
 
 import kerasrl
+from tests.envs.pools import advance, opened, play
 from tests.toys import fit, small
 
 on_jax = pytest.mark.skipif(keras.backend.backend() != "jax", reason="needs the JAX backend")
@@ -56,6 +59,86 @@ def test_gymnax_truncates_by_its_parameters_and_terminates_by_its_rules(wrapped)
     np.testing.assert_array_equal(steps["discount"] == 0, fell)
     assert 0 < fell.sum() < logs["episodes"][0]
     assert logs["episode_length"][0] < 15
+
+
+@on_jax
+def test_a_gymnax_wrapper_sees_every_observation_under_a_longer_limit():
+    gymnax = pytest.importorskip("gymnax")
+    from gymnax.wrappers.purerl import GymnaxWrapper
+
+    class Shifted(GymnaxWrapper):
+        def step(self, key, state, action, params=None):
+            observation, *rest = self._env.step(key, state, action, params)
+            return observation + 100, *rest
+
+    env, params = gymnax.make("Pendulum-v1")
+    with opened((Shifted(env), params.replace(max_steps_in_episode=2)), max_steps=3) as pool:
+        pool.reset(0)
+        first, second, third = (advance(pool) for _ in range(3))
+    assert [len(step.ends) for step in (first, second, third)] == [0, 0, 1]
+    assert all((frame.leaves[0] > 90).all() for frame in (first.frame, second.frame, third.ends[0].frame))
+
+
+@on_jax
+@pytest.mark.parametrize(("limit", "length"), [(None, 3), (5, 5)])
+def test_craftaxs_interface_ends_by_its_own_time_limit(limit, length):
+    struct = pytest.importorskip("flax.struct")
+
+    class Params(struct.PyTreeNode):
+        max_timesteps: int = 3
+
+    class State(struct.PyTreeNode):
+        timestep: int
+
+    class Crafting:
+        default_params = Params()
+
+        def observation_space(self, params):
+            return spaces.Discrete(9)
+
+        action_space = observation_space
+
+        def reset(self, key, params):
+            return 0, State(0)
+
+        def step_env(self, key, state, action, params):
+            time = state.timestep + 1
+            return time, State(time), 1.0, time >= params.max_timesteps, {}
+
+    with opened(Crafting(), max_steps=limit) as pool:
+        pool.reset(0)
+        ends = [end for _ in range(length) for end in advance(pool).ends]
+    assert [(end.terminated, end.frame.leaves[0].item()) for end in ends] == [(False, length)]
+
+
+class Offers(FuncEnv):
+    observation_space = spaces.Box(0, 99, ())
+    action_space = spaces.Dict(price=spaces.Box(1, 3, ()), product=spaces.Discrete(3))
+    start = 1.0
+
+    def initial(self, rng, params=None):
+        return self.start
+
+    def transition(self, state, action, rng, params=None):
+        return state * action["price"]
+
+    def observation(self, state, rng, params=None):
+        return state
+
+    def reward(self, state, action, next_state, rng, params=None):
+        return next_state
+
+    def terminal(self, state, rng, params=None):
+        return False
+
+
+@on_jax
+def test_a_func_env_may_have_a_nested_action_and_no_state_is_rounded():
+    env = Offers()
+    assert play(env, 3, num_envs=3)[0] == [2, 4, 8]
+    env.start = 1
+    with pytest.raises(ValueError, match=r"from int32.* to float32"):
+        play(env, 3, num_envs=3)
 
 
 @on_jax

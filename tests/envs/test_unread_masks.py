@@ -1,4 +1,4 @@
-"""A mask that is given in a way that kerasrl does not read is never ignored in silence."""
+"""A mask that is given in a way that kerasrl does not read is refused."""
 
 import re
 
@@ -10,8 +10,6 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from tests.envs.pools import advance, opened, play
 from tests.toys import Random
-
-pytestmark = pytest.mark.filterwarnings("error:.*looks like an action mask")
 
 
 def toy(first=None, later=None, **attributes):
@@ -48,19 +46,17 @@ CASES = [
 
 @pytest.mark.parametrize(("place", "make"), CASES)
 @pytest.mark.parametrize("host", [lambda make: make, lambda make: SyncVectorEnv([make] * 2)])
-def test_it_is_named_once_unless_masks_are_off(place, make, host):
-    with pytest.warns(UserWarning, match=re.escape(place) + ".*action_masks\\(\\)") as caught:
+def test_it_is_refused_unless_masks_are_off(place, make, host):
+    with pytest.raises(ValueError, match=re.escape(place) + ".*use_action_mask=False"):
         play(host(make))
-    assert len(caught) == 1
     play(host(make), use_masks=False)
 
 
 def test_it_is_named_from_other_processes():
     make = toy(legal_actions=lambda self: [0])
-    with pytest.warns(UserWarning, match="`legal_actions`") as caught:
+    with pytest.raises(ValueError, match="`legal_actions`"):
         play(make, workers=2)
-    assert len(caught) == 1
-    with pytest.warns(UserWarning, match="`legal_actions`"):
+    with pytest.raises(ValueError, match="`legal_actions`"):
         play(lambda: AsyncVectorEnv([make]))
 
 
@@ -71,12 +67,33 @@ def test_it_is_named_from_other_processes():
         "Taxi-v4",
         lambda: gymnasium.make_vec("CartPole-v1", 2),
         observing(mask=spaces.MultiBinary((4, 4))),
+        toy({"invalid_actions": 0}, {"invalid_actions": 2}, num_valid_actions=3),
+        lambda: SyncVectorEnv([toy({"invalid_actions": 0})] * 2),
         toy({"invalid_action": False}, use_action_mask=False),
         toy({"action_mask": [1, 1, 0]}, {"action_mask": [1, 1, 0]}, legal_actions=[0, 1]),
     ],
 )
-def test_other_things_do_not_warn(make):
+def test_other_things_pass(make):
     play(make)
+
+
+@pytest.mark.parametrize("host", [lambda make: make, lambda make: SyncVectorEnv([make] * 2)])
+def test_one_that_appears_late_is_refused(host):
+    def step(self, action):
+        self.time += 1
+        return 0, 1.0, False, False, {"legal_moves": [0]} if self.time == 5 else {}
+
+    with pytest.raises(ValueError, match="legal_moves"):
+        play(host(toy(time=0, step=step)))
+
+
+def test_action_masks_may_be_set_in_reset():
+    def reset(self, seed=None, options=None):
+        self.action_masks = [0, 1, 1]
+        return 0, {}
+
+    with opened(toy(reset=reset)) as pool:
+        assert pool.reset(0).mask.tolist() == [[False, True, True]]
 
 
 def test_action_masks_may_be_an_attribute():

@@ -1,5 +1,7 @@
 """Vector environments that declare no autoreset mode, and Gymnasium's vector wrappers."""
 
+import contextlib
+
 import gymnasium
 import numpy as np
 import pytest
@@ -42,9 +44,32 @@ def test_a_final_observation_shows_same_step_autoreset(key):
         assert advance(pool).ends[0].info == {"score": 7}
 
 
-def test_without_one_the_assumed_mode_is_stated():
-    with pytest.warns(UserWarning, match="declares no autoreset mode"):
-        assert play(Undeclared(None), 5) == ([1, 2, 1, 2], [[2], [2]])
+def test_a_mode_that_is_unknown_or_contradicted_is_refused():
+    with pytest.raises(ValueError, match=r'metadata\["autoreset_mode"\]'):
+        play(Undeclared(None))
+    honest, contradicted = Undeclared(None), Undeclared("final_obs")
+    honest.metadata = contradicted.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    assert play(honest, 5) == ([1, 2, 1, 2], [[2], [2]])
+    with pytest.raises(ValueError, match="though its autoreset mode is NEXT_STEP"):
+        play(contradicted)
+
+
+@pytest.mark.parametrize("moves", [0, 1])
+def test_a_final_observation_that_reset_overwrites_is_refused(moves):
+    class InPlace(gymnasium.Env):
+        observation_space, action_space, place = spaces.Box(0, 9, (1,)), spaces.Discrete(2), np.zeros(1, "f")
+
+        def reset(self, *, seed=None, options=None):
+            self.place[:] = self.time = 0
+            return self.place, {}
+
+        def step(self, action):
+            self.time += 1
+            self.place += moves
+            return self.place, 0.0, False, self.time == 2, {}
+
+    with pytest.raises(ValueError, match="Return a copy") if moves else contextlib.nullcontext():
+        play(lambda: gymnasium.vector.AsyncVectorEnv([InPlace], autoreset_mode=AutoresetMode.SAME_STEP), 24)
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
@@ -106,5 +131,5 @@ def test_a_wrapper_that_cannot_reset_some_names_the_limit():
 def test_a_wrapper_that_kept_the_old_single_space():
     with pytest.raises(ValueError, match="Pass `single_observation_space=`"):
         play(vector.TransformObservation(SyncVectorEnv([Counter] * 2), lambda x: x[:, :1], spaces.Box(0, 9, (2, 1))))
-    with pytest.warns(UserWarning, match="Pass `single_action_space=`"):
+    with pytest.raises(ValueError, match="Pass `single_action_space=`"):
         play(vector.TransformAction(SyncVectorEnv([Counter] * 2), lambda x: x % 2, spaces.MultiDiscrete([4, 4])))

@@ -1,7 +1,6 @@
 """One game, as a series of turns. What the Parallel and the AEC API have in common is here."""
 
-import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +10,11 @@ from kerasrl.envs.frame import Frame
 from kerasrl.envs.games.central import CentralView
 from kerasrl.envs.games.roster import Roster
 from kerasrl.envs.interface import as_rewards
-from kerasrl.envs.masks import find_unread_mask, missing_mask
+from kerasrl.envs.masks import missing_mask, refuse_unread_mask
 from kerasrl.envs.observations import BadValue
+
+# The key under which games that come from RLlib end for all players.
+EVERYONE = "__all__"
 
 
 class Turn(NamedTuple):
@@ -39,11 +41,13 @@ class Rules(NamedTuple):
     Attributes:
         max_steps: Truncates a game in which a player is due to act more often than this.
         central: Whether turns carry what a central critic sees.
+        refuses_unread_masks: False if masks are used only for the sake of opponents and scripts.
     """
 
     max_steps: int | None = None
     use_masks: bool = True
     central: bool = False
+    refuses_unread_masks: bool = True
 
 
 class Game:
@@ -55,13 +59,14 @@ class Game:
 
     def __init__(self, env: Any, roster: Roster) -> None:
         self.env, self.roster, self.rules = env, roster, Rules()
-        self.show_warning: Callable[[str], None] = lambda message: warnings.warn(message, stacklevel=2)
         self.central = CentralView(env, roster)
         self.masks_in_info = False
         self._players = {name: player for player, name in enumerate(roster.names)}
         self._has_started = False
         # The players that have given a mask, and so must go on doing so.
         self._masked: set[int] = set()
+        # For each player with no mask, the keys of its infos that were searched for one.
+        self._seen_keys: dict[int, set[str]] = {}
 
     def reset(self, seed: int | None) -> list[Turn]:
         raise NotImplementedError
@@ -80,15 +85,12 @@ class Game:
             return
         self._has_started = True
         self.masks_in_info = any("action_mask" in (infos.get(name) or {}) for name in self.roster.names)
-        for name, interface in zip(self.roster.names, self.roster.interfaces):
-            unmasked = interface.actions.mask_width > 0 and interface.mask_leaf is None and not self.masks_in_info
-            if unmasked and (place := find_unread_mask(self.env, infos.get(name) or {}, interface)):
-                self.show_warning(
-                    f"The game's {place} looks like an action mask, but it is not read, and players may take illegal "
-                    'actions. Give a 1 for each legal action and a 0 for the others in the "action_mask" of the '
-                    'player\'s info, or under the "action_mask" key of its Dict observation.'
-                )
-                return
+
+    def _look_for_unread_mask(self, player: int, info: Info) -> None:
+        seen = self._seen_keys.get(player)
+        if self.rules.refuses_unread_masks and (seen is None or not seen.issuperset(info)):
+            refuse_unread_mask(self.env, info, self.roster.interfaces[player])
+            self._seen_keys[player] = {*(seen or ()), *info}
 
     def _turn(
         self, player: int, observation: object, reward: object, terminated: bool, truncated: bool, info: Info | None
@@ -125,7 +127,17 @@ class Game:
             return mask
         if player in self._masked and not final:
             raise missing_mask()
+        if not self.masks_in_info:
+            self._look_for_unread_mask(player, info)
         return np.ones(interface.actions.mask_width, bool) if self.masks_in_info else None
+
+
+def late_reward(name: Hashable) -> BadValue:
+    return BadValue(
+        f"a reward for {name}, who is not in the game at the time,",
+        "No step could get it. To reward a player for what happens after its last action, keep it in the game until "
+        "then.",
+    )
 
 
 def is_masked(roster: Roster, player: int, use_masks: bool, masks_in_info: bool) -> bool:

@@ -3,13 +3,26 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from kerasrl.envs.games.game import Game, Turn
+import numpy as np
+
+from kerasrl.envs.actions import copy_of
+from kerasrl.envs.environment import layers
+from kerasrl.envs.games.game import EVERYONE, Game, Turn, late_reward
+from kerasrl.envs.games.roster import Roster
 from kerasrl.envs.observations import BadValue
 
 ByName = Mapping[Hashable, Any]
 
 
 class ParallelGame(Game):
+    def __init__(self, env: Any, roster: Roster) -> None:
+        if any(type(layer).__name__ == "turn_based_aec_to_parallel_wrapper" for layer in layers(env)):
+            raise ValueError(
+                "`turn_based_aec_to_parallel` asks all players for actions, and ignores all but one. Pass the AEC "
+                "game that it wraps."
+            )
+        super().__init__(env, roster)
+
     def reset(self, seed: int | None) -> list[Turn]:
         result = self.env.reset() if seed is None else self.env.reset(seed=seed)
         observations, infos = _dicts(result, "reset", ("observations", "infos"))
@@ -21,25 +34,27 @@ class ParallelGame(Game):
         return self._with_central(turns, observations)
 
     def step(self, actions: Mapping[int, object]) -> list[Turn]:
-        acted = {self.roster.names[player]: action for player, action in actions.items()}
+        acted = {self.roster.names[player]: copy_of(action) for player, action in actions.items()}
         names = ("observations", "rewards", "terminations", "truncations", "infos")
         observations, rewards, terminations, truncations, infos = _dicts(self.env.step(dict(acted)), "step", names)
         self._rounds += 1
         is_cut, present = self._rounds == self.rules.max_steps, dict.fromkeys(self.env.agents)
         turns = []
         for name in acted | present:
-            terminated, truncated = terminations.get(name, False), truncations.get(name, False) or is_cut
+            terminated, truncated = terminations.get(name, False), truncations.get(name, False)
+            if not (terminated or truncated) and EVERYONE not in self._players:
+                terminated, truncated = terminations.get(EVERYONE, False), truncations.get(EVERYONE, False)
+            truncated = truncated or is_cut
             if name not in present and not (terminated or truncated):
                 fix = "Set one of them in the step that removes it."
                 raise BadValue(f"neither a termination nor a truncation for {name}, who has left `agents`,", fix)
             # A game may leave a player in `agents` after its end.
             if name in acted or not (terminated or truncated):
                 turns.append(self._told(name, observations, rewards.get(name, 0.0), terminated, truncated, infos))
-        if absent := [name for name in rewards if name not in acted and name not in present and rewards[name]]:
-            self.show_warning(
-                f"The game rewards {absent[0]}, who is not in it at the time, so no step gets that reward. To reward a "
-                "player for what happens after its last action, keep it in the game until then."
-            )
+        told = {self.roster.names[turn.player] for turn in turns}
+        for name, reward in rewards.items():
+            if name not in told and np.any(reward):
+                raise late_reward(name)
         return self._with_central(turns, observations)
 
     def _told(

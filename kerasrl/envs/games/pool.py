@@ -1,7 +1,6 @@
 """Several copies of a game, which a collector drives."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from kerasrl.envs.access import Errand, run_here
@@ -74,10 +73,6 @@ class LocalGames(Games):
         self.roster, self.count, self._envs = Roster.of(envs[0]), len(envs), envs
         self._games = [as_game(env, self.roster) for env in envs]
         self._claim, self._owned = Claim(envs), envs if owned else ()
-        self.show_warning: Callable[[str], None] = lambda message: warnings.warn(message, stacklevel=2)
-        self._warned: set[str] = set()
-        for game in self._games:
-            game.show_warning = self._warn_once
 
     def set_rules(self, rules: Rules) -> None:
         for game in self._games:
@@ -114,11 +109,6 @@ class LocalGames(Games):
     def close(self) -> None:
         self._claim.release()
         close_unclaimed(self._owned)
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            self.show_warning(message)
 
 
 def as_game(env: object, roster: Roster) -> Game:

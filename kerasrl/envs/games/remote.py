@@ -28,10 +28,7 @@ class RemoteGames(Games):
         for index, span in enumerate(crew.spans):
             crew.request(index, "play", [moves[row] for row in span], self.info_keys)
         for index in range(len(crew.spans)):
-            turns, messages = crew.result(index)
-            results += turns
-            for message in messages:
-                crew.show_warning(message)
+            results += crew.result(index)
         return results
 
     def run_errands(self, errands: Sequence[Errand]) -> list[object]:

@@ -28,6 +28,8 @@ class Roster(NamedTuple):
             raise ValueError(
                 "The game has no `possible_agents`. Set it in `__init__`, to the name of every player that may join."
             )
+        if len(set(map(str, names))) < len(names):
+            raise ValueError(f"Expected a name of its own for each of `possible_agents`. Received: {names}.")
         interfaces = []
         for name in names:
             observations = as_gymnasium(f"observation_space({name!r})", env.observation_space(name))
@@ -37,9 +39,7 @@ class Roster(NamedTuple):
     def are_alike(self, players: Sequence[int]) -> bool:
         """Whether one policy can play all of these."""
         first, *others = (self.interfaces[player] for player in players)
-        return all(
-            first.observations.matches(o.observations) and first.actions.space == o.actions.space for o in others
-        )
+        return all(first.observations.matches(o.observations) and first.has_actions_of(o) for o in others)
 
     def fitting_team(self) -> str:
         """The code for a `Team` that can play this game."""

@@ -1,6 +1,7 @@
 """A game of two, as one player's environment."""
 
 import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,12 @@ from kerasrl._types import Nest
 from kerasrl.envs.environment import is_instance
 from kerasrl.envs.games.game import Game, Turn
 from kerasrl.envs.games.opponents import is_agent, opponent_for
-from kerasrl.envs.games.pool import as_game
+from kerasrl.envs.games.pool import Games, as_game
 from kerasrl.envs.games.roster import Roster, is_game
 
 OUTCOME_KEYS = ("win_rate", "loss_rate")
+# The open games that were made from each `Versus`. They keep the opponent that they started with.
+IN_PLAY: "weakref.WeakKeyDictionary[Games, Versus]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -55,17 +58,19 @@ class Versus(gymnasium.Env):
     """
 
     def __init__(self, game: object, opponent: object = "random") -> None:
-        if not (is_game(game) or (callable(game) and not is_instance(game))):
-            raise TypeError(f"Expected `game` to be like `connect_four_v3.env`. Received: {game!r:.200}.")
-        is_function = callable(opponent) and not isinstance(opponent, type)
-        if not (is_function or is_agent(opponent) or isinstance(opponent, SelfPlay) or str(opponent) == "random"):
-            raise TypeError(
-                'Expected `opponent` to be "random", a function of `(observation, action_mask)`, an agent or '
-                f"`kerasrl.SelfPlay()`. Received: {opponent!r:.200}."
-            )
         self.game: Any = game
         self.opponent = opponent
         self._seat = 1
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("game", "opponent"):
+            if any(versus is self for versus in IN_PLAY.values()) or (name == "game" and "_game" in vars(self)):
+                raise AttributeError(
+                    f"The `{name}` of a `Versus` cannot change while it is being played. Call `fit` again with a new "
+                    "`Versus`, or pass an opponent function that chooses among several."
+                )
+            (_check_game if name == "game" else _check_opponent)(value)
+        super().__setattr__(name, value)
 
     # `fit` and `evaluate` play many games at once, and use none of the rest. It serves wrappers and users' loops.
 
@@ -94,6 +99,8 @@ class Versus(gymnasium.Env):
         assert turn is not None
         observation, info = self._shown(turn)
         if turn.ended:
+            if taken := [key for key in OUTCOME_KEYS if key in info]:
+                raise ValueError(f'`Versus` adds "{taken[0]}" to the info, and the game has it too. Rename it there.')
             info |= outcome(self._returns[self._seat], self._returns[1 - self._seat])
         return observation, turn.reward, turn.terminated, turn.ended and not turn.terminated, info
 
@@ -130,6 +137,20 @@ class Versus(gymnasium.Env):
         leaves = [value.astype(leaf.space.dtype) for leaf, value in zip(interface.leaves, turn.frame.at(0).leaves)]
         mask = {} if turn.frame.mask is None else {"action_mask": turn.frame.mask[0].astype(np.int8)}
         return interface.observations.nest(leaves), {**turn.info, **mask}
+
+
+def _check_game(game: object) -> None:
+    if not (is_game(game) or (callable(game) and not is_instance(game))):
+        raise TypeError(f"Expected `game` to be like `connect_four_v3.env`. Received: {game!r:.200}.")
+
+
+def _check_opponent(opponent: object) -> None:
+    is_function = callable(opponent) and not isinstance(opponent, type)
+    if not (is_function or is_agent(opponent) or isinstance(opponent, SelfPlay) or str(opponent) == "random"):
+        raise TypeError(
+            'Expected `opponent` to be "random", a function of `(observation, action_mask)`, an agent or '
+            f"`kerasrl.SelfPlay()`. Received: {opponent!r:.200}."
+        )
 
 
 def require_duel(roster: Roster) -> Roster:

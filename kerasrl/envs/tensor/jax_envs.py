@@ -13,6 +13,8 @@ from kerasrl.envs.tensor_env import TensorEnv, jax_kind
 
 # The library does their jobs, and they would lose the final observation.
 _BRAX_TRAINING_WRAPPERS = ("AutoResetWrapper", "VmapWrapper", "EpisodeWrapper")
+# What gymnax and Craftax call the time limit in their parameters, and the steps so far in their states.
+_TIME_LIMITS = {"max_steps_in_episode": "time", "max_timesteps": "timestep"}
 
 
 class _Result(NamedTuple):
@@ -92,9 +94,65 @@ class _FuncEnv(JaxEnv):
         return () if params is None else (params,)
 
 
-class _Gymnax(JaxEnv):
+class _WithoutResets:
+    """A gymnax environment whose `step` gives an episode's final observation, so that its wrappers see that too."""
+
     def __init__(self, env: Any) -> None:
+        if sum("step" in vars(base) for base in type(env).__mro__) > 1:
+            raise TypeError(
+                f"{type(env).__name__} overrides `step`, which resets ended episodes and so cannot be used. Move "
+                "that code into `step_env`, or into a wrapper."
+            )
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, key: Tensor, state: Nest, action: Tensor, params: Any = None) -> tuple[Nest, ...]:
+        params = self._env.default_params if params is None else params
+        observation, state, reward, terminated, info = self._env.step_env(key, state, action, params)
+        if hasattr(self._env, "is_truncated"):
+            truncated = self._env.is_truncated(state, params)
+        else:
+            # In Craftax, and in gymnax before 1.0, `done` is also true at the time limit.
+            limit = _limit_name(params)
+            truncated = getattr(state, _TIME_LIMITS[limit]) >= getattr(params, limit)
+            terminated = terminated & ~truncated
+        info = {**info, "terminated": terminated, "truncated": truncated, "final_observation": observation}
+        return observation, state, reward, terminated, truncated, info
+
+
+def _without_resets(env: Any) -> Any:
+    """The same wrappers, copied, around `_WithoutResets`."""
+    if hasattr(type(env), "step_env"):
+        return _WithoutResets(env)
+    inner = [name for name, value in vars(env).items() if jax_kind(value) == "gymnax"]
+    if len(inner) != 1 or not hasattr(env, "is_truncated"):
+        raise TypeError(
+            f"{type(env).__name__} would lose the final observation. Only wrappers of one environment of gymnax 1.0 "
+            "or later keep it. Pass what it wraps."
+        )
+    wrapper = object.__new__(type(env))
+    vars(wrapper).update(vars(env), **{inner[0]: _without_resets(vars(env)[inner[0]])})
+    return wrapper
+
+
+def _limit_name(params: Any) -> str:
+    for name in _TIME_LIMITS:
+        if hasattr(params, name):
+            return name
+    raise TypeError(
+        f"{type(params).__name__} has no `max_steps_in_episode`, so the time limit cannot be told from other ends, "
+        "nor changed. Add it, with the steps so far in `state.time`."
+    )
+
+
+class _Gymnax(JaxEnv):
+    def __init__(self, env: Any, max_steps: int | None) -> None:
         env, self.params = env if isinstance(env, tuple) else (env, env.default_params)
+        if max_steps:
+            self.params = self.params.replace(**{_limit_name(self.params): max_steps})
+        self._stepper = _without_resets(env)
         super().__init__(env)
         self.observation_space = _from_gymnax(env.observation_space(self.params))
         self.action_space = _from_gymnax(env.action_space(self.params))
@@ -104,19 +162,9 @@ class _Gymnax(JaxEnv):
         return state, observation
 
     def _step_one(self, key: Tensor, state: Nest, action: Tensor) -> _Result:
-        env, params = self.env, self.params
-        if not hasattr(type(env), "step_env"):
-            # A wrapper, which `step_env` would go around.
-            _, state, reward, *flags, info = env.step(key, state, action, params)
-            if len(flags) != 2:
-                raise TypeError("A gymnax wrapper from before 1.0 loses the final observation. Pass what it wraps.")
-            return _Result(state, info["final_observation"], reward, flags[0], flags[1], info)
-        observation, state, reward, done, info = env.step_env(key, state, action, params)
-        if hasattr(env, "is_truncated"):
-            return _Result(state, observation, reward, done, env.is_truncated(state, params), info)
-        # Before 1.0, `done` is also true at the time limit.
-        truncated = state.time >= params.max_steps_in_episode
-        return _Result(state, observation, reward, done & ~truncated, truncated, info)
+        observation, state, reward, terminated, truncated, info = self._stepper.step(key, state, action, self.params)
+        own = {key: value for key, value in info.items() if key != "final_observation"}
+        return _Result(state, observation, reward, terminated, truncated, own)
 
 
 class _Brax(JaxEnv):
@@ -148,13 +196,15 @@ class _Brax(JaxEnv):
         return _Result(state, state.obs, state.reward, state.done, False, dict(state.metrics))
 
 
-def as_tensor_env(env: object) -> TensorEnv:
+def as_tensor_env(env: object, max_steps: int | None) -> TensorEnv:
     if isinstance(env, TensorEnv):
         return env
     kind = jax_kind(env)
     if keras.backend.backend() != "jax":
         raise ValueError(f"A {kind} environment needs the JAX backend. Set KERAS_BACKEND=jax before you import Keras.")
-    return {"FuncEnv": _FuncEnv, "gymnax": _Gymnax, "Brax": _Brax}[str(kind)](env)
+    if kind == "gymnax":
+        return _Gymnax(env, max_steps)
+    return _FuncEnv(env) if kind == "FuncEnv" else _Brax(env)
 
 
 def _from_gymnax(space: Any) -> spaces.Space:

@@ -14,10 +14,11 @@ from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface, as_rewards
 from kerasrl.envs.pool import End, Pool, Step
 from kerasrl.envs.spaces import as_gymnasium
-from kerasrl.envs.tensor.constants import constants_of
 from kerasrl.envs.tensor.jax_envs import JaxEnv, as_tensor_env
 from kerasrl.envs.tensor.rehearsal import rehearse
 from kerasrl.envs.tensor.simulator import Episodes, Outcome, Simulator, narrowed
+
+_COMPILED_AS_IT_IS = "An environment of another library is compiled as it is. Change it between two `fit`s."
 
 
 class Running(NamedTuple):
@@ -38,45 +39,52 @@ class TensorPool(Pool):
     """
 
     def __init__(self, env: object, num_envs: int, max_steps: int | None, restarts: bool = True) -> None:
-        super().__init__()
-        self.env, self.num_envs, self._max_steps, self._restarts = as_tensor_env(env), num_envs, max_steps, restarts
-        names = ("observation_space", "action_space")
-        if missing := [name for name in names if getattr(self.env, name, None) is None]:
-            raise ValueError(f"{type(self.env).__name__} has no `{missing[0]}`. Give it that of one copy.")
-        self.interface = Interface(*(as_gymnasium(name, getattr(self.env, name)) for name in names))
-        self.constants: object = None
-        self._given = env
+        self.env, self.num_envs = as_tensor_env(env, max_steps), num_envs
+        self._given, self._max_steps, self._restarts = env, max_steps, restarts
+        self.interface = self._read_interface()
+        # What the simulator was made from.
+        self._program: object = None
+        self._attributes: dict[str, object] | None = None
 
     def count_objects(self) -> int:
         return 1
 
     def run_errands(self, errands: Sequence[Errand]) -> list[object]:
-        if isinstance(self.env, JaxEnv) and errands[0].verb == "set":
-            raise ValueError("An environment of another library is compiled as it is. Change it between two `fit`s.")
+        if isinstance(self.env, JaxEnv):
+            if errands[0].verb == "set":
+                raise ValueError(_COMPILED_AS_IT_IS)
+        elif errands[0].verb != "get":
+            self._attributes = None
         return run_here([self._given], errands)
 
     def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
-        if self.follow_edits() and not isinstance(self.env, JaxEnv):
-            rehearse(self.simulator)
+        self.follow_edits(retrace=True)
         self.simulator.seeds.state.assign([seed % 2**31, 0])
         running = Running(self.simulator.start(), self.simulator.seeds.state)
         self.running: Running = keras.tree.map_structure(_to_array, running)
         self.interface.check(self.running.episodes.frame)
         return self.running.episodes.frame
 
-    def follow_edits(self) -> bool:
-        """Makes a new simulator if an attribute of the environment has changed, and says whether it did."""
+    def follow_edits(self, retrace: bool = False) -> None:
+        """Makes a new simulator if the environment now compiles to another program."""
+        before, now, is_foreign = self._attributes, self._read_attributes(), isinstance(self.env, JaxEnv)
+        assigned = before is None or before.keys() != now.keys() or any(now[k] is not before[k] for k in now)
+        if is_foreign and assigned and before is not None:
+            raise ValueError(_COMPILED_AS_IT_IS)
+        if not (assigned or retrace):
+            return
+        self.interface.require_match(self._read_interface(), "the edited environment")
         limit = _checks.optional(_checks.count)("max_episode_steps", self._max_steps or self.env.max_episode_steps)
-        constants = (type(self.env), self.num_envs, limit, self.use_masks, constants_of(self.env))
-        if constants == self.constants:
-            return False
-        self.constants, previous = constants, getattr(self, "simulator", None)
-        self.simulator: Simulator = Simulator(self.env, self.interface, self.num_envs, limit, self.use_masks)
-        if previous is not None:
-            self.simulator.start()
+        simulator = Simulator(self.env, self.interface, self.num_envs, limit, self.use_masks)
+        if assigned and not is_foreign:
+            rehearse(simulator)
+        program = (simulator.masked, None if is_foreign else simulator.trace())
+        self._attributes = self._read_attributes()
+        if program == self._program:
+            return
+        self._program, self.simulator = program, simulator
         self.masked, self.time_limited = self.simulator.masked, bool(limit)
         self._function = backend.NestFunction(self._step, self.simulator.variables, jit=backend.QUICKEST_TO_COMPILE)
-        return True
 
     def trace(self) -> None:
         """Finds what cannot be compiled, without taking a step."""
@@ -99,6 +107,15 @@ class TensorPool(Pool):
         if ends and self._restarts:
             self.interface.check(frame)
         return Step(frame, as_rewards(outcome.reward, self.num_envs), ends, info)
+
+    def _read_interface(self) -> Interface:
+        names = ("observation_space", "action_space")
+        if missing := [name for name in names if getattr(self.env, name, None) is None]:
+            raise ValueError(f"{type(self.env).__name__} has no `{missing[0]}`. Give it that of one copy.")
+        return Interface(*(as_gymnasium(name, getattr(self.env, name)) for name in names))
+
+    def _read_attributes(self) -> dict[str, object]:
+        return dict(getattr(self._given, "__dict__", {}))
 
     def _step(self, inputs: tuple[Running, Tensor]) -> tuple[Running, Outcome]:
         (episodes, seed), action = inputs

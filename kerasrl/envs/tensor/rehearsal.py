@@ -1,18 +1,20 @@
 """Plays one step of a `TensorEnv` on real values, to find the mistakes that compiling would hide."""
 
+import zlib
+
 import keras
 import numpy as np
 from keras import ops
 
 from kerasrl.envs.observations import BadValue
-from kerasrl.envs.tensor.constants import constants_of
 from kerasrl.envs.tensor.simulator import Episodes, Simulator, narrowed
 
 
 def rehearse(simulator: Simulator) -> None:
-    env, before = simulator.env, constants_of(simulator.env)
-    first, second = _play(simulator), _play(simulator)
-    if changed := [name for name, value in constants_of(env).items() if before.get(name, ...) != value]:
+    # The first step may build layers and fill caches.
+    env, first = simulator.env, _play(simulator)
+    before, second, after = _contents(env), _play(simulator), _contents(env)
+    if changed := [name for name in after if after[name] != before.get(name)]:
         raise ValueError(
             f"{type(env).__name__} changes `{changed[0]}` as it runs, which compiled code would do only once. Keep "
             "all that changes in `state`, and draw with `keras.random` and `seed`."
@@ -22,6 +24,17 @@ def rehearse(simulator: Simulator) -> None:
             f"{type(env).__name__} gave two results for one state, action and seed. Compiled code would draw from "
             "`np.random` or `random` only once. Draw with `keras.random`, and pass it `seed=seed`."
         )
+
+
+def _contents(env: object) -> dict[str, object]:
+    def of(value: object) -> object:
+        if isinstance(value, np.ndarray):
+            return zlib.crc32(value.tobytes())
+        if isinstance(value, keras.Variable | keras.Layer):
+            return id(value)
+        return id(value) if ops.is_tensor(value) else repr(value)
+
+    return {name: of(value) for name, value in vars(env).items()}
 
 
 def _play(simulator: Simulator) -> list[np.ndarray]:

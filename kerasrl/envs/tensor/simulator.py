@@ -10,10 +10,11 @@ from keras import ops
 
 from kerasrl import backend
 from kerasrl._types import Nest, Tensor
+from kerasrl.backend.programs import Program, program_of
 from kerasrl.envs.frame import Frame
 from kerasrl.envs.interface import Interface
+from kerasrl.envs.masks import refuse_unread_mask
 from kerasrl.envs.observations import Leaf
-from kerasrl.envs.tensor.constants import variables_of
 from kerasrl.envs.tensor.jax_envs import JaxEnv
 from kerasrl.envs.tensor_env import TensorEnv
 
@@ -45,7 +46,7 @@ class Simulator:
 
     Attributes:
         seeds: What the environment draws from. A compiled function sets it first, and returns its state last.
-        variables: All that its methods can read or change.
+        variables: All that its methods can read or change, once `trace` has found them.
     """
 
     def __init__(self, env: TensorEnv, interface: Interface, size: int, max_steps: int | None, use_masks: bool) -> None:
@@ -55,8 +56,22 @@ class Simulator:
             raise ValueError(f"`action_mask` applies to discrete actions. Received: {interface.actions.space}.")
         self.masked = use_masks and interface.actions.mask_width > 0 and (in_method or interface.mask_leaf is not None)
         self.seeds = keras.random.SeedGenerator(0)
-        self.variables = [self.seeds.state, *variables_of(env)]
+        self.variables = [self.seeds.state]
+        self._unmasked = use_masks and interface.actions.mask_width > 0 and not self.masked
         self._structure: Nest = None
+
+    def trace(self) -> Program:
+        """What a reset and a step compile to as the environment is now."""
+        actions = self.interface.actions
+        example = narrowed(actions.stack(actions.to_env(np.zeros((self.size, *actions.shape), actions.dtype))))
+
+        def play(action: Nest) -> list[Tensor]:
+            start = self.start()
+            return [part for part in keras.tree.flatten((start, self.advance(start, action))) if part is not None]
+
+        program = program_of(play, example, self.variables)
+        self.variables = program.variables
+        return program
 
     def start(self) -> Episodes:
         with self._running("reset"):
@@ -105,8 +120,11 @@ class Simulator:
         if isinstance(self.env, JaxEnv):
             ended = ops.logical_or(ended, result[0]["truncated"])
         info = {key: self._rows(f'info["{key}"]', value, scalar=True) for key, value in _flat(result[3]).items()}
-        if "action_mask" in info and not self.masked:
+        if "action_mask" in info and self._unmasked:
             raise ValueError('A TensorEnv gives masks from a method `action_mask(state)`, not in info["action_mask"].')
+        if self._unmasked:
+            given = self.env.env if isinstance(self.env, JaxEnv) else self.env
+            refuse_unread_mask(given, info, self.interface, self.size)
         return Episodes(state, elapsed, frame), Outcome(frame, reward, terminated, ended, info)
 
     def convert(self, leaf: Leaf, value: Tensor) -> Tensor:
@@ -141,7 +159,7 @@ class Simulator:
         else:
             with self._running("action_mask"):
                 mask = self._rows("the action mask", self.env.action_mask(self._nested(state)))  # type: ignore[attr-defined]
-        if np.prod(mask.shape[1:]) != interface.actions.mask_width:
+        if not interface.actions.is_mask_shape(tuple(mask.shape[1:])):
             raise ValueError(
                 f"Expected the action mask to have the shape {(self.size, interface.actions.mask_width)}: a flag for "
                 f"each choice of {interface.actions.space}. Received: {tuple(mask.shape)}."
@@ -236,5 +254,8 @@ def _flat(info: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """With `info["a"]["b"]` as "a.b"."""
     flat: dict[str, Tensor] = {}
     for key, value in info.items():
-        flat |= {f"{key}.{k}": v for k, v in _flat(value).items()} if isinstance(value, Mapping) else {key: value}
+        new = {f"{key}.{k}": v for k, v in _flat(value).items()} if isinstance(value, Mapping) else {key: value}
+        if twice := new.keys() & flat.keys():
+            raise ValueError(f'Two entries of the info would be named "{min(twice)}". Rename one.')
+        flat |= new
     return flat
