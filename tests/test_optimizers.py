@@ -305,15 +305,15 @@ def test_compile_keeps_what_it_is_not_given():
     assert (agent.loss, agent.metrics, rates_of(agent)) == (loss, [], [0.125] * 3)
 
 
-@pytest.mark.parametrize(("cls", "clipnorm"), [(kerasrl.DQN, 10), (kerasrl.IMPALA, 0.5), (kerasrl.SAC, None)])
-def test_a_tuned_optimizer_takes_a_rate_before_it_is_built(cls, clipnorm):
+@pytest.mark.parametrize(("cls", "beta_2"), [(kerasrl.IMPALA, 0.99), (kerasrl.SAC, 0.999)])
+def test_a_tuned_optimizer_takes_a_rate_before_it_is_built(cls, beta_2):
     agent = small(cls)
     agent.optimizer.learning_rate = 0.25
     with pytest.raises(ValueError, match="Did you mean `learning_rate`"):
         agent.optimizer.lr = 0.5
     agent.compile(metrics=["mae"])
     agent.evaluate(random_for(cls), 1, verbose=0)
-    assert (set(rates_of(agent)), agent.optimizer.global_clipnorm) == ({0.25}, clipnorm)
+    assert (set(rates_of(agent)), agent.optimizer.beta_2) == ({0.25}, beta_2)
 
 
 def test_patterns_that_miss_a_twin_are_refused():

@@ -163,19 +163,19 @@ def test_the_file_then_flags_then_set(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "changes", "expected"),
     [
-        ("", "learning_rate=0.25", {"optimizer": (0.25, 0.5)}),
-        ('preset = "fast"\nlearning_rate = 1', "optimizer.learning-rate=0.25", {"optimizer": (0.25, 0.5)}),
-        ("optimizer.learning_rate = 1", "learning_rate=0.25 optimizer.global_clipnorm=2", {"optimizer": (0.25, 2)}),
+        ("", "learning_rate=0.25", {"optimizer": (0.25, 0.99)}),
+        ('preset = "fast"\nlearning_rate = 1', "optimizer.learning-rate=0.25", {"optimizer": (0.25, 0.99)}),
+        ("optimizer.learning_rate = 1", "learning_rate=0.25 optimizer.beta_2=0.5", {"optimizer": (0.25, 0.5)}),
         ("", "optimizer.learning_rate=0.25 optimizer.class=SGD", {"optimizer": (0.25, None)}),
         (
             "learning_rate = 1",
             "actor_optimizer.learning_rate=0.25",
-            {"actor_optimizer": (0.25, 0.5), "critic_optimizer": (1, 0.5)},
+            {"actor_optimizer": (0.25, 0.99), "critic_optimizer": (1, 0.99)},
         ),
         (
             'critic_optimizer = { class = "SGD", learning_rate = 1 }',
             "learning_rate=0.25",
-            {"actor_optimizer": (0.25, 0.5), "critic_optimizer": (0.25, None)},
+            {"actor_optimizer": (0.25, 0.99), "critic_optimizer": (0.25, None)},
         ),
     ],
 )
@@ -185,7 +185,9 @@ def test_a_rate_changes_only_the_rate_and_set_wins(text, changes, expected, tmp_
     agent = run.make_agent(0)
     agent.evaluate(run.environments()[0], 1, verbose=0)
     found = {name: getattr(agent, name) for name in expected}
-    assert {name: (float(each.learning_rate), each.global_clipnorm) for name, each in found.items()} == expected
+    assert {
+        name: (float(each.learning_rate), getattr(each, "beta_2", None)) for name, each in found.items()
+    } == expected
 
 
 def test_arguments_reach_both_environments(tmp_path, monkeypatch):
