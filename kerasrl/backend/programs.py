@@ -60,7 +60,8 @@ def _on_jax(fn: Traced, example: Nest, own: list[keras.Variable]) -> Program:
             found.extend(variable for key, variable in scope.seen.items() if key not in known)
             return outputs
 
-        return jax.jit(pure).lower([variable.value for variable in variables], example).as_text(), found
+        specs = [jax.ShapeDtypeStruct(variable.shape, variable.dtype) for variable in variables]
+        return jax.jit(pure).lower(specs, example).as_text(), found
 
     text, found = lower(own)
     if found:

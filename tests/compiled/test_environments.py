@@ -171,7 +171,7 @@ class Nested(Steady):
 
 
 def nested_settings():
-    return types.SimpleNamespace(fee=1.0, table=np.zeros(1000, "f"), bonus=keras.Variable(0.0))
+    return types.SimpleNamespace(fee=1.0, table=np.zeros(1000, "f"), bonus=keras.Variable(np.float32(0)))
 
 
 def test_edits_at_any_depth_take_effect_and_nothing_else_compiles_again():

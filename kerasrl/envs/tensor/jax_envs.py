@@ -98,7 +98,9 @@ class _WithoutResets:
     """A gymnax environment whose `step` gives an episode's final observation, so that its wrappers see that too."""
 
     def __init__(self, env: Any) -> None:
-        if sum("step" in vars(base) for base in type(env).__mro__) > 1:
+        overriders = [base for base in type(env).__mro__ if "step" in vars(base)][:-1]
+        # gymnax's own do it only to keep statistics across resets.
+        if any(not base.__module__.startswith("gymnax.") for base in overriders):
             raise TypeError(
                 f"{type(env).__name__} overrides `step`, which resets ended episodes and so cannot be used. Move "
                 "that code into `step_env`, or into a wrapper."
