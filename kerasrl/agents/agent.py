@@ -96,7 +96,8 @@ class Agent(Saveable, metaclass=AgentType):
         loss (object): The one given to `compile`, or None.
         seed_generator (keras.random.SeedGenerator): For `keras.random`. Its state is saved.
         needs_reward_units (bool): Whether something of yours counts in the environment's rewards: a network that gives
-            values, DQN's `conservative_weight`, or a number for SAC's `entropy_weight`. An algorithm may override it.
+            values, a `prepare_rollout` or `prepare_batch`, DQN's `conservative_weight`, or a number for SAC's
+            `entropy_weight`. An algorithm may override it.
         auto_settings (list): Which of the two normalisers were left at "auto". First weights are chosen to suit those.
 
     The constructor's arguments are attributes too.
@@ -185,6 +186,10 @@ class Agent(Saveable, metaclass=AgentType):
 
     @property
     def needs_reward_units(self) -> bool:
+        # The user's own hooks may add bonuses or costs to the reward.
+        hooks = [getattr(type(self), name, None) for name in ("prepare_rollout", "prepare_batch")]
+        if any(hook is not None and not hook.__module__.startswith("kerasrl.") for hook in hooks):
+            return True
         return any(self._given.models.get(role) is not None for role in ("network", "critic"))
 
     @property
@@ -329,6 +334,7 @@ class Agent(Saveable, metaclass=AgentType):
         )
         with self._learner.one_fit():
             self._build_for_dataset(demonstrations)
+            self._refuse_guesses()
             return imitate(self, self._built_parts(), self._checkpoints, lesson)
 
     def evaluate(
@@ -573,14 +579,15 @@ class Agent(Saveable, metaclass=AgentType):
         has_aux: bool = False,
         when: Tensor | None = None,
     ) -> Nest:
-        """Takes one optimizer step on `loss_fn()`, plus the variables' regularisers, and returns the loss.
+        """Takes one optimizer step on `loss_fn()`, plus its networks' regularisers and `add_loss`, and returns that.
 
         Args:
             has_aux: `loss_fn` returns `(loss, aux)`, and so does this. JAX allows no other way out of it.
             when: A scalar condition. Where it is false, nothing changes and all results are 0.
         """
+        self._refuse_guesses()
         with explaining_float_types(variables):
-            return minimize(optimizer, variables, loss_fn, has_aux, when, self._learner.variables())
+            return minimize(optimizer, variables, loss_fn, has_aux, when, self._learner.variables(), self.layers)
 
     def make_network(
         self,
@@ -643,6 +650,9 @@ class Agent(Saveable, metaclass=AgentType):
 
     def _make_memory(self, policy: Policy, states: StateLayout, scaling: Scaling, masking: Masking) -> Memory:
         raise TypeError(f"{type(self).__name__} must subclass `OffPolicyAgent` or `OnPolicyAgent`.")
+
+    def _refuse_guesses(self) -> None:
+        self._given.refuse_guesses()
 
     def _replay(self) -> ReplayBuffer | None:
         return None

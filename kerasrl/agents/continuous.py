@@ -12,7 +12,7 @@ from kerasrl.agents.off_policy import OffPolicyAgent
 from kerasrl.agents.settings import refuse_beside, takes_every_setting
 from kerasrl.envs.actions import Actions
 from kerasrl.learning.optimizers import Plan
-from kerasrl.networks.outputs import flat, require_width, warn_unless_free
+from kerasrl.networks.outputs import flat, require_free, require_width
 from kerasrl.networks.replica import Replica
 from kerasrl.ops import Distribution
 
@@ -48,7 +48,8 @@ class ContinuousAgent(OffPolicyAgent):
             self.critic = self.make_network(1, takes_action=True, name="critic")
         else:
             require_width("critic", self.probe_network("critic"), 1, "a value")
-            warn_unless_free("critic", self.output_range("critic"), "a value")
+            # Now, so that files hold it.
+            self.output_range("critic")
         critics = [self.critic]
         if self.has_twin_critic:
             self.twin_critic = Replica(self.critic, "twin_critic", self._factory.rng, shared=self.actor.weights)
@@ -84,6 +85,8 @@ class ContinuousAgent(OffPolicyAgent):
 
         Returns `critic_loss`, `q_value` and `priority`.
         """
+        if self._given.models["critic"] is not None:
+            require_free("critic", self.output_range("critic"), "a value")
         target = data["reward"] + data["discount"] * next_value
 
         def critic_loss() -> tuple[Tensor, Tensor]:

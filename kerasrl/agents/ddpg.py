@@ -84,7 +84,8 @@ class DDPG(ContinuousAgent):
 
     def action_by(self, actor: keras.Model, observation: Nest, *, training: bool = False) -> Tensor:
         """What the actor or its target gives, where a tanh bounds each output that has no bounds."""
-        action, bounded = flat(self.call_network(actor, observation, training=training)), self._read_range().is_bounded
+        action, found = flat(self.call_network(actor, observation, training=training)), self._read_range()
+        action, bounded = ops.clip(action, found.low, found.high) if found.clips else action, found.is_bounded
         if np.all(bounded) or not np.any(bounded):
             return action if np.all(bounded) else ops.tanh(action)
         return ops.where(bounded, action, ops.tanh(action))

@@ -18,7 +18,7 @@ from kerasrl.agents.settings import Scheduled, Setting, refuse_beside, takes_eve
 from kerasrl.envs.actions import Actions
 from kerasrl.learning.optimizers import Plan
 from kerasrl.networks.defaults import functional
-from kerasrl.networks.outputs import flat, require_unbounded, require_width, warn_unless_free
+from kerasrl.networks.outputs import flat, require_free, require_unbounded, require_width
 from kerasrl.ops import (
     Categorical,
     Distribution,
@@ -64,6 +64,7 @@ class DQN(OffPolicyAgent):
     """
 
     default_hidden_units = (256, 256)
+    _has_users_network = False
 
     epsilon = Scheduled(_checks.fraction)
     double = Setting(_checks.flag)
@@ -117,7 +118,7 @@ class DQN(OffPolicyAgent):
         else:
             require_width("network", self.probe_network("network"), count, "a value for each action")
             require_unbounded("network", self.output_range("network"), "action values")
-            warn_unless_free("network", self.output_range("network"), "action values")
+            self._has_users_network = True
         self.target_network = self.add_target(self.network)
 
     def default_optimizers(self) -> Plan:
@@ -134,6 +135,8 @@ class DQN(OffPolicyAgent):
         return select(policy.values, masked_argmax(policy.values, policy.legal))
 
     def train_step(self, data: Batch) -> Logs:
+        if self._has_users_network:
+            require_free("network", self.output_range("network"), "action values")
         target = self._td_target(data)
         loss, logs = self.minimize(self.optimizer, self._trained(), lambda: self._loss(data, target), has_aux=True)
         self.update_targets()

@@ -1,5 +1,6 @@
 """An off-policy agent that is fed and paced from outside. `kerasrl.compat` stands on it."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from kerasrl.acting.policy import Mode
 from kerasrl.agents.off_policy import OffPolicyAgent
 from kerasrl.envs.frame import Frame
 from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.networks.outputs import Range
 
 
 class PacedAgent(OffPolicyAgent):
@@ -57,6 +59,12 @@ class PacedAgent(OffPolicyAgent):
 
     def copy_targets(self) -> None:
         self._learner.targets.follow(1.0)
+
+    def output_range(self, name: str, output: int = 0) -> Range:
+        return dataclasses.replace(super().output_range(name, output), as_trained=True)
+
+    def _refuse_guesses(self) -> None:
+        """keras-rl takes every network as it is."""
 
     def sample_batch(self) -> Batch:
         return self._draw(self.batch_size)

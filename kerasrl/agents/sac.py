@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from kerasrl import _checks
@@ -12,7 +13,7 @@ from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.continuous import ContinuousAgent
 from kerasrl.agents.settings import Scheduled, takes_every_setting
 from kerasrl.learning.optimizers import Plan
-from kerasrl.networks.outputs import Range, flat, require_width, warn_unless_free
+from kerasrl.networks.outputs import Range, flat, require_free, require_width
 from kerasrl.ops import SquashedNormal, weighted_mean
 
 _LOG_STDDEV_RANGE = (-20.0, 2.0)
@@ -38,7 +39,7 @@ class SAC(ContinuousAgent):
 
     Args:
         actor (keras.Model | None): From the observation to `[mean, log_std]`, as two outputs or side by side in one,
-            before tanh.
+            before tanh. A second part that is never negative, as after a softplus, is the deviation itself.
         critic (keras.Model | None): From `[observation, action]` to a value, with the action in [-1, 1].
         entropy_weight: The temperature: a number, a schedule, or "auto" to learn the one that holds the
             entropy at -1 for each action dimension. Its present value is in the logs.
@@ -50,6 +51,8 @@ class SAC(ContinuousAgent):
     """
 
     entropy_weight = Scheduled(_entropy_weight)
+    # The order of the outputs of a user's actor.
+    _actor_outputs: tuple[int, ...] = ()
 
     @takes_every_setting
     def __init__(self, *, entropy_weight: Schedule | str = "auto", **kwargs: Any) -> None:
@@ -79,6 +82,9 @@ class SAC(ContinuousAgent):
         return self._policy_of(observation, training=False)
 
     def train_step(self, data: Batch) -> Logs:
+        if self._actor_outputs:
+            means = self._actor_range()[: self.action_layout.width]
+            require_free("actor", means, "a mean, to which SAC applies its own tanh")
         learns_weight = isinstance(self.entropy_weight, str)
         temperature = ops.exp(self.log_entropy_weight) if learns_weight else self.entropy_weight
         next_value, _ = self._soft_value(data["next_observation"], temperature, target=True)
@@ -105,15 +111,20 @@ class SAC(ContinuousAgent):
     def _policy_of(self, observation: Nest, training: bool) -> SquashedNormal:
         output = _side_by_side(self.call_network(self.actor, observation, training=training))
         width = self.action_layout.width
-        return SquashedNormal(output[:, :width], ops.clip(output[:, width:], *_LOG_STDDEV_RANGE))
+        spread = output[:, width:]
+        if self._actor_outputs and not (found := self._actor_range()[width:]).as_trained and np.any(found.low >= 0):
+            spread = ops.where(found.low >= 0, ops.log(ops.maximum(spread, 1e-20)), spread)
+        return SquashedNormal(output[:, :width], ops.clip(spread, *_LOG_STDDEV_RANGE))
 
     def _check_actor(self, width: int) -> None:
         outputs = self.probe_network("actor")
         require_width("actor", _side_by_side(outputs), 2 * width, "[mean, log_std]")
-        found = Range.joined([self.output_range("actor", index) for index in _mean_first(outputs)])
-        warn_unless_free("actor", found[:width], "a mean, to which SAC applies its own tanh")
-        if (found.low[width:] >= 0).any():
-            warn_unless_free("actor", found[width:], "the log of a standard deviation")
+        self._actor_outputs = tuple(_mean_first(outputs))
+        # Now, so that files hold it.
+        self._actor_range()
+
+    def _actor_range(self) -> Range:
+        return Range.joined([self.output_range("actor", index) for index in self._actor_outputs])
 
 
 def _mean_first(outputs: Nest) -> list[int]:

@@ -1,6 +1,6 @@
 """One optimizer step on a loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 from keras import ops
@@ -10,6 +10,9 @@ from kerasrl import backend
 from kerasrl._types import Nest, Tensor
 from kerasrl.learning.count import Count
 from kerasrl.learning.optimizers import Optimizers
+from kerasrl.networks.added_losses import added_losses
+from kerasrl.networks.layers import all_layers
+from kerasrl.networks.replica import Replica
 
 
 def minimize(
@@ -19,16 +22,18 @@ def minimize(
     has_aux: bool,
     when: Tensor | None,
     state: list[keras.Variable],
+    networks: Sequence[keras.Layer],
 ) -> Nest:
     variables = list(variables)
     results = []
 
     def forward() -> tuple[Tensor, Nest]:
-        loss, *aux = loss_fn() if has_aux else (loss_fn(),)
+        with added_losses(_trained_layers(networks, variables)) as added:
+            loss, *aux = loss_fn() if has_aux else (loss_fn(),)
         if len(loss.shape):
             raise ValueError(f"Expected `loss_fn` to return a scalar. Received the shape {tuple(loss.shape)}.")
         penalties = [variable.regularizer(variable) for variable in variables if variable.regularizer]
-        loss = sum(penalties, ops.cast(loss, "float32"))
+        loss = sum(penalties + added, ops.cast(loss, "float32"))
         aux = keras.tree.map_structure(lambda x: x.tensor() if isinstance(x, Count) else x, aux)
         return optimizer.scale_loss(loss), (loss, *aux) if has_aux else loss
 
@@ -47,3 +52,12 @@ def minimize(
         return keras.tree.map_structure(lambda x: ops.zeros(x.shape, x.dtype), shapes)
 
     return step() if when is None else backend.when(when, step, skip, state)
+
+
+def _trained_layers(networks: Sequence[keras.Layer], variables: Sequence[keras.Variable]) -> Iterator[keras.Layer]:
+    """Of the networks that this step trains, so that an actor does not pay its critic's penalties."""
+    trained = set(map(id, variables))
+    for network in networks:
+        if not trained.isdisjoint(map(id, network.weights)):
+            for layer in all_layers(network):
+                yield from all_layers(layer.link.origin) if isinstance(layer, Replica) else [layer]

@@ -1,7 +1,6 @@
 """The copies of an agent's networks: targets, which trail them, and twins, which learn beside them."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,9 @@ import numpy as np
 
 from kerasrl import backend
 from kerasrl.networks.replica import Replica
+
+# Twins that are equal would stay so, and check nothing. So each takes an edit with this much relative noise.
+_TWIN_NOISE = 0.02
 
 
 class Targets:
@@ -59,14 +61,12 @@ class Targets:
         assigned: set[int] = set()
         for position, (copy, source) in enumerate(self._pairs()):
             if position in edited or id(source) in assigned:
-                copy.assign(source)
+                value = source.numpy()
+                if position < of_twins and source.trainable:
+                    noise = np.random.default_rng(position).standard_normal(value.shape)
+                    value = np.asarray(value * (1 + _TWIN_NOISE * noise), value.dtype)
+                copy.assign(value)
                 assigned.add(id(copy))
-        if min(edited) < of_twins:
-            warnings.warn(
-                "The critic's weights were changed from outside, so its twin now has them too. Equal twins do not "
-                "check each other. To keep them apart, also give `agent.twin_critic` weights of its own.",
-                stacklevel=2,
-            )
 
     def get_state(self) -> dict[str, Any]:
         return {"edited": sorted(self._edited())}

@@ -16,10 +16,12 @@ from kerasrl.envs.actions import Actions
 from kerasrl.networks.defaults import NetworkFactory, functional
 from kerasrl.networks.given import GivenNetworks
 from kerasrl.networks.layers import all_layers
-from kerasrl.networks.outputs import Range, flat, require_width, warn_unless_free
+from kerasrl.networks.outputs import Range, flat, require_free, require_width
 from kerasrl.networks.recurrent import RecurrentNetwork
 
 _RANDOM_LAYERS = (layers.Dropout, layers.GaussianNoise, layers.GaussianDropout, layers.BatchNormalization)
+# Logits that can lie this far apart, as after ten times a tanh, can still make a choice nearly certain.
+_WIDE_LOGITS = 10
 
 
 class Models(NamedTuple):
@@ -54,6 +56,7 @@ class ActorCritic:
         self._models, self._given, self._pass = models, given, _Pass()
         # Which of the user's models gives the policy, and which of its outputs does.
         self._policy_source: tuple[str, keras.Model, int] | None = None
+        self._value_source: tuple[str, keras.Model, int] | None = None
         self._value_first = self._critic_trains = False
 
     def build(
@@ -67,7 +70,10 @@ class ActorCritic:
             self._check_policy(*(("actor", actor) if network is None else ("network", network)), width)
         if critic is not None:
             require_width("critic", self._given.probe("critic", critic), 1, "a value")
-            warn_unless_free("critic", self._given.output_range("critic", critic, 0), "a value")
+            self._value_source = "critic", critic, 0
+        # Now, so that files hold them.
+        for source in filter(None, (self._value_source, self._policy_source)):
+            self._given.output_range(*source)
 
         if recurrent_units:
             network = RecurrentNetwork(factory, recurrent_units, width, sequence_length)
@@ -77,7 +83,7 @@ class ActorCritic:
             # The critic may run in training mode, unless that would change the actor.
             self._critic_trains = not set(map(id, actor.variables)) & set(map(id, critic.variables))
         found = all_layers(actor if network is None else network)
-        if names := sorted({type(layer).__name__ for layer in found if isinstance(layer, _RANDOM_LAYERS)}):
+        if names := sorted({type(layer).__name__ for layer in found if _depends_on_mode(layer)}):
             warnings.warn(
                 f"The actor's {' and '.join(names)} layers stay in inference mode, so Dropout is off. An on-policy "
                 "actor must learn in the mode that it acted in.",
@@ -91,6 +97,8 @@ class ActorCritic:
 
         With `time`, observations have the leading shape `[batch, time]`.
         """
+        if training:
+            self._require_usable_heads()
         state = self._pass
         outer = state.known, state.training, state.time
         state.known, state.training, state.time = [] if state.known is None else state.known, training, time
@@ -133,20 +141,27 @@ class ActorCritic:
     def _check_policy(self, role: str, model: keras.Model, width: int) -> None:
         outputs, actions = self._given.probe(role, model), self._actions
         if role == "network":
-            self._value_first = _value_comes_first(model, outputs, width)
+            self._value_first = _value_comes_first(model, outputs, width, self._given.guess)
             value, outputs = (keras.tree.flatten(outputs)[i] for i in (not self._value_first, self._value_first))
             require_width(role, value, 1, "a value as one output")
-            warn_unless_free(role, self._given.output_range(role, model, int(not self._value_first)), "a value")
+            self._value_source = role, model, int(not self._value_first)
         meanings = ["a logit or a probability for each choice"] if actions.sizes else []
         meanings += [] if actions.discrete else ["the mean action"]
         require_width(role, outputs, width, ", and then ".join(meanings))
         self._policy_source = role, model, int(self._value_first)
-        found, edge = self._policy_range(width), min(actions.mask_width, width)
-        logits, means = found[:edge], found[edge:]
-        if not ((logits.low == -math.inf) | ((logits.low == 0) & (logits.high == 1))).all():
-            warn_unless_free(role, logits, "logits", "Remove the last activation, or make it a softmax.")
-        if not actions.discrete and means.one_sided:
-            warn_unless_free(role, means, "the mean action", "End it in a tanh, or in no activation.")
+
+    def _require_usable_heads(self) -> None:
+        if self._value_source is not None:
+            require_free(self._value_source[0], self._given.output_range(*self._value_source), "a value")
+        if self._policy_source is None:
+            return
+        role, found = self._policy_source[0], self._given.output_range(*self._policy_source)
+        logits, means = found[: self._actions.mask_width], found[self._actions.mask_width :]
+        wide = logits.is_bounded & (logits.high - logits.low >= _WIDE_LOGITS)
+        if not (wide | (logits.low == -math.inf) | ((logits.low == 0) & (logits.high == 1))).all():
+            require_free(role, logits, "logits", "Remove the last activation, or make it a softmax.")
+        if means.one_sided:
+            require_free(role, means, "the mean action", "End it in a tanh, or in no activation.")
 
     def _joint(self, observation: Nest, memory: Mapping[str, Nest]) -> _Outputs:
         known, network = self._pass.known, self._models().network
@@ -186,7 +201,7 @@ def _with_defaults(
     return Models(actor, critic, network)
 
 
-def _value_comes_first(model: keras.Model, outputs: Nest, width: int) -> bool:
+def _value_comes_first(model: keras.Model, outputs: Nest, width: int, guess: Callable[[str], None]) -> bool:
     paths, parts = zip(*keras.tree.flatten_with_path(outputs))
     if len(parts) != 2:
         raise ValueError(
@@ -201,12 +216,16 @@ def _value_comes_first(model: keras.Model, outputs: Nest, width: int) -> bool:
     if isinstance(outputs, dict) and valued[0] == valued[1]:
         raise ValueError(f'Expected one output of `network` to be named "value". Received: {list(outputs)}.')
     if valued[0] == valued[1]:
-        warnings.warn(
+        guess(
             "Both outputs of `network` are one number, so the first was assumed to be the policy's. To settle it, "
-            'name the layer of the other "value".',
-            stacklevel=2,
+            'name the layer of the other "value".'
         )
     return valued[0] and not valued[1]
+
+
+def _depends_on_mode(layer: keras.Layer) -> bool:
+    # Attention layers hold a Dropout even at a rate of 0.
+    return isinstance(layer, _RANDOM_LAYERS) and bool(getattr(layer, "rate", getattr(layer, "stddev", True)))
 
 
 def _logits(output: Tensor, found: Range) -> Tensor:

@@ -3,7 +3,8 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Literal, TypedDict
+from dataclasses import replace
+from typing import Literal, NotRequired, TypedDict
 
 import keras
 import numpy as np
@@ -14,7 +15,7 @@ from kerasrl._types import Nest, Tensor
 from kerasrl.envs.interface import Interface
 from kerasrl.networks.normalizers import Coding, ObservationCoder
 from kerasrl.networks.outputs import Range, find_range, flat
-from kerasrl.networks.ranges import read_range
+from kerasrl.networks.ranges import read_range, read_scaled_range
 from kerasrl.networks.replica import Replica
 from kerasrl.networks.wiring import Wiring, agree_on_codings
 
@@ -23,6 +24,7 @@ class _SavedRange(TypedDict):
     low: list[float]
     high: list[float]
     softmax: bool
+    clips: NotRequired[bool]
 
 
 class Readings(TypedDict, total=False):
@@ -32,6 +34,7 @@ class Readings(TypedDict, total=False):
         ranges: Under keys such as "actor/0".
         trainable: Of each network's weights when the agent was built, which fixes the order of a twin's.
         from_format_1: Whether they were first made for a file of that format.
+        before_format_3: Likewise, for either of the first two.
         auto_settings: The normalisers that were left at "auto", so that a config gives the same first weights.
     """
 
@@ -39,6 +42,7 @@ class Readings(TypedDict, total=False):
     ranges: dict[str, _SavedRange]
     trainable: dict[str, list[bool]]
     from_format_1: bool
+    before_format_3: bool
     auto_settings: list[str]
 
 
@@ -54,6 +58,7 @@ class GivenNetworks:
         self.models: dict[str, keras.Model | None] = {}
         self.saved: Readings | None = None
         self.auto_settings: list[str] = []
+        self._guesses: list[str] = []
         self._take_actions: set[str] = set()
         self._wirings: dict[int, Wiring] = {}
         self._ranges: dict[str, Range] = {}
@@ -68,15 +73,24 @@ class GivenNetworks:
 
     def wire(self, interface: Interface, scale_images: bool | Literal["auto"]) -> list[Coding]:
         """Matches each network's inputs with the spaces. Returns the form in which they take each leaf."""
-        self._interface, self._ranges = interface, {}
+        self._interface, self._ranges, self._guesses = interface, {}, []
         wirings = self._wire(version=1 if self._is_from_format_1() else 2)
         self._wirings = {id(self.models[role]): wiring for role, wiring in wirings.items()}
         if self.saved:
             return self.saved["codings"]
         for doubt in (doubt for wiring in wirings.values() for doubt in wiring.doubts):
             if scale_images == "auto" or "scale_images" not in doubt:
-                warnings.warn(doubt, stacklevel=2)
+                self.guess(doubt)
         return agree_on_codings(wirings, interface.leaves, scale_images if self.saved is None else "auto")
+
+    def guess(self, doubt: str) -> None:
+        """Notes what had to be assumed of a network. It is no error yet, since a file may settle it."""
+        self._guesses.append(doubt)
+        warnings.warn(doubt, stacklevel=3)
+
+    def refuse_guesses(self) -> None:
+        if self._guesses and self.saved is None:
+            raise ValueError(f"The agent does not train on a guess about a network. {self._guesses[0]}")
 
     @contextlib.contextmanager
     def building(self, coder: ObservationCoder) -> Iterator[None]:
@@ -120,12 +134,6 @@ class GivenNetworks:
             inputs = self.arguments(network, observation, action)[0]
             shapes = keras.tree.map_structure(lambda x: str(tuple(x.shape)), inputs)
             raise ValueError(f"`{role}` failed on a batch of two, with shapes {shapes}: {error}") from error
-        if len(network.losses) > sum(weight.regularizer is not None for weight in network.trainable_weights):
-            warnings.warn(
-                f"`{role}` has activity regularisers or calls `add_loss`, which agents leave out of their losses. "
-                "Weight regularisers count. Add other terms in your own `train_step`.",
-                stacklevel=2,
-            )
         return outputs
 
     def output_range(self, role: str, network: keras.Model, output: int) -> Range:
@@ -133,11 +141,13 @@ class GivenNetworks:
         if key not in self._ranges:
             self._read_models[key] = network
             self._ranges[key] = self._read(key, self.saved)
-        return self._ranges[key]
+        return replace(self._ranges[key], as_trained=self._is_before_format_3())
 
     def readings(self) -> Readings:
         ranges = {
-            key: _SavedRange(low=found.low.tolist(), high=found.high.tolist(), softmax=bool(found.softmax))
+            key: _SavedRange(
+                low=found.low.tolist(), high=found.high.tolist(), softmax=bool(found.softmax), clips=found.clips
+            )
             for key, found in self._ranges.items()
         }
         codings, old = list(self._coder.codings), self._is_from_format_1()
@@ -146,6 +156,7 @@ class GivenNetworks:
             ranges=ranges,
             trainable=self._trainable,
             from_format_1=old,
+            before_format_3=self._is_before_format_3(),
             auto_settings=self.auto_settings,
         )
 
@@ -162,7 +173,7 @@ class GivenNetworks:
             raise
 
     def adopt(self, saved: Readings, can_recode: bool) -> bool:
-        """Takes a file's readings once the agent is built. Returns whether any of them differs."""
+        """Takes a file's readings once the agent is built. Returns whether compiled code must follow."""
         if saved == self.saved:
             return False
         codings = tuple(saved.get("codings") or agree_on_codings(self._wire(version=1), self._interface.leaves))
@@ -174,13 +185,17 @@ class GivenNetworks:
                 f"`scale_images={'unscaled' not in codings}`."
             )
         differs = codings != self._coder.codings or any(not ranges[key].equals(self._ranges[key]) for key in ranges)
+        was_older = self._is_before_format_3()
         self._coder.codings, self._ranges, self.saved = codings, ranges, saved
         if differs and self._is_from_format_1():
             self._warn_of_misreadings()
         elif differs:
             message = "The file's agent read its networks otherwise than this one did. This one now follows the file."
             warnings.warn(message, stacklevel=2)
-        return differs
+        return differs or was_older != self._is_before_format_3()
+
+    def _is_before_format_3(self) -> bool:
+        return self.saved is not None and self.saved.get("before_format_3", True)
 
     def _is_from_format_1(self) -> bool:
         return self.saved is not None and self.saved.get("from_format_1", True)
@@ -197,7 +212,8 @@ class GivenNetworks:
     def _read(self, key: str, saved: Readings | None, quiet: bool = False) -> Range:
         if saved and key in saved["ranges"]:
             known = saved["ranges"][key]
-            return Range(np.array(known["low"], np.float32), np.array(known["high"], np.float32), known["softmax"])
+            low, high = np.array(known["low"], np.float32), np.array(known["high"], np.float32)
+            return Range(low, high, known["softmax"], known.get("clips", False))
         (role, output), network = key.rsplit("/", 1), self._read_models[key]
         observation, action = self._example(role)
 
@@ -207,8 +223,14 @@ class GivenNetworks:
         if saved == {}:
             return find_range(run, network.weights)
         found, doubt = read_range(network, run, int(output))
-        if doubt and not quiet:
-            warnings.warn(f"`{role}`: {doubt}", stacklevel=2)
+        if role == "actor" and self._take_actions and not found.bounded:
+            # An off-policy agent would squash it a second time.
+            scaled = read_scaled_range(network, run)
+            if scaled is not None and scaled.is_bounded.sum() > found.is_bounded.sum():
+                return scaled
+        # A value is used as it is, whatever its range.
+        if doubt and not quiet and role != "critic":
+            self.guess(f"`{role}`: {doubt}")
         return found
 
     def _warn_of_misreadings(self) -> None:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 import numpy as np
@@ -37,11 +37,15 @@ class Range:
 
     Attributes:
         softmax: Whether the outputs are probabilities with a fixed sum.
+        clips: Whether the bounds come from a trainable scale, so that outputs must be held within them.
+        as_trained: Whether the network was trained under older rules, which must go on applying to it.
     """
 
     low: np.ndarray
     high: np.ndarray
     softmax: bool = False
+    clips: bool = False
+    as_trained: bool = False
 
     @classmethod
     def of(cls, low: float, high: float, width: int, softmax: bool = False) -> "Range":
@@ -49,7 +53,8 @@ class Range:
 
     @classmethod
     def joined(cls, parts: Sequence["Range"]) -> "Range":
-        return cls(np.concatenate([part.low for part in parts]), np.concatenate([part.high for part in parts]))
+        low, high = np.concatenate([part.low for part in parts]), np.concatenate([part.high for part in parts])
+        return cls(low, high, as_trained=parts[0].as_trained)
 
     @property
     def is_bounded(self) -> np.ndarray:
@@ -78,7 +83,7 @@ class Range:
         return self.spans(-math.inf, math.inf)
 
     def __getitem__(self, outputs: slice) -> "Range":
-        return Range(self.low[outputs], self.high[outputs], self.softmax)
+        return replace(self, low=self.low[outputs], high=self.high[outputs])
 
     def __str__(self) -> str:
         if self.softmax:
@@ -144,7 +149,11 @@ def require_unbounded(role: str, found: Range, meaning: str) -> None:
         )
 
 
-def warn_unless_free(role: str, found: Range, meaning: str, fix: str = "Remove the last activation.") -> None:
-    if not found.free:
-        message = f"`{role}` should give {meaning}, which can be any number, but it gives only {found}. {fix}"
-        warnings.warn(message, stacklevel=2)
+def require_free(role: str, found: Range, meaning: str, fix: str = "Remove the last activation.") -> None:
+    """Call it as the network learns and not as it is built, so that an older file can still be loaded into it."""
+    if found.free:
+        return
+    message = f"`{role}` should give {meaning}, which can be any number, but it gives only {found}. {fix}"
+    if not found.as_trained:
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=2)

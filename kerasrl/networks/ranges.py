@@ -6,7 +6,8 @@ steps. A model without one is run whole, with the same values put in at its laye
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -52,6 +53,17 @@ def read_range(model: keras.Model, run: Callable[[], Tensor], output: int = 0) -
         return RangeReading(found, None if sure else doubt)
     doubt = f"Could not look into `{model.name}`, and assumed that its outputs have no bounds. {_REMEDY}"
     return RangeReading(Range.of(-math.inf, math.inf, width), doubt)
+
+
+def read_scaled_range(model: keras.Model, run: Callable[[], Tensor]) -> Range | None:
+    """The range while custom layers' trainable scales and shifts are as now. None if it has none, or is unsure."""
+    stock = {id(weight) for layer in all_layers(model) if _is_free(layer) for weight in layer.weights}
+    scales = {id(w) for w in model.trainable_weights if id(w) not in stock and math.prod(w.shape[:-1]) == 1}
+    try:
+        found, sure = _read(partial(_sample_runs, model, run, held=scales)) if scales else (None, False)
+    except Exception:
+        return None
+    return replace(found, clips=True) if found is not None and sure else None
 
 
 class _Extremes:
@@ -121,10 +133,12 @@ def _sample_graph(model: keras.Model, output: int, extremes: _Extremes) -> np.nd
         return ops.convert_to_numpy(flat(evaluate(model, output, observation)))
 
 
-def _sample_runs(model: keras.Model, run: Callable[[], Tensor], extremes: _Extremes) -> np.ndarray:
+def _sample_runs(
+    model: keras.Model, run: Callable[[], Tensor], extremes: _Extremes, held: Collection[int] = ()
+) -> np.ndarray:
     free = [layer for layer in all_layers(model) if _is_free(layer)]
     inner = {id(part) for layer in free for part in all_layers(layer) if part is not layer}
-    replaced = {id(weight) for layer in free for weight in layer.weights}
+    replaced = {id(weight) for layer in free for weight in layer.weights} | set(held)
     # Other weights that never learn are constants, such as the bounds of the actions.
     redrawn = [
         weight

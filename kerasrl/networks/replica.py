@@ -1,5 +1,6 @@
 """Target networks and twin critics."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ import keras
 import numpy as np
 
 from kerasrl._types import Nest
+from kerasrl.networks.added_losses import added_losses
 
 
 @dataclass
@@ -74,7 +76,8 @@ class Replica(keras.Model):
         known = {id(weight) for weight in weights}
         seeds = [variable for variable in self.link.origin.variables if id(variable) not in known]
         pairs = list(zip(weights + seeds, self.link.stand_ins + seeds))
-        with keras.StatelessScope(pairs) as scope:
+        # A target's penalties are not its origin's.
+        with keras.StatelessScope(pairs) as scope, contextlib.nullcontext() if self.is_twin else added_losses(()):
             before = [scope.get_current_value(variable) for variable, _ in pairs]
             outputs = self.link.origin(inputs, **(keywords or {}), training=training)
         for (variable, stand_in), value in zip(pairs, before):

@@ -80,7 +80,7 @@ def test_an_edit_that_keeps_the_sum_of_the_weights_is_noticed():
     assert agent.target_network.get_weights()[-1].tolist() == [1, -1]
 
 
-def test_a_twin_keeps_weights_that_it_was_given_and_an_equal_one_is_reported():
+def test_a_twin_keeps_weights_that_it_was_given_and_otherwise_comes_near_the_critic():
     agent = still_targets(kerasrl.TD3)
     shift(agent.critic)
     shift(agent.twin_critic)
@@ -90,8 +90,10 @@ def test_a_twin_keeps_weights_that_it_was_given_and_an_equal_one_is_reported():
         own_loop(agent)
     assert not any(moved(agent.twin_critic, twin) + moved(agent._target_critics[1], twin))
     shift(agent.critic)
-    with pytest.warns(UserWarning, match="twin"):
-        own_loop(agent, 4)
+    own_loop(agent, 4)
+    for ours, theirs in zip(agent.twin_critic.get_weights(), agent.critic.get_weights()):
+        np.testing.assert_allclose(ours, theirs, rtol=0.1)
+        assert not np.array_equal(ours, theirs)
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -37,6 +37,11 @@ class OwnNetwork(kerasrl.DQN):
         self.target_network = self.add_target(self.network)
 
 
+class Bonus(kerasrl.PPO):
+    def prepare_rollout(self, data):
+        return super().prepare_rollout({**data, "reward": data["reward"] + 1})
+
+
 @pytest.mark.parametrize("cls", AGENTS)
 def test_both_are_on_by_default_and_the_config_says_so(cls):
     agent = cls(hidden_units=(4,), **spaces_for(cls))
@@ -56,6 +61,7 @@ def test_both_are_on_by_default_and_the_config_says_so(cls):
         (kerasrl.PPO, lambda: {"actor": dense(2)}, (False, True)),
         (kerasrl.PPO, lambda: {"critic": dense(1)}, (False, False)),
         (kerasrl.SAC, lambda: {"entropy_weight": 0.2}, (True, False)),
+        (Bonus, dict, (True, False)),
         (OwnNetwork, dict, (False, True)),
     ],
 )

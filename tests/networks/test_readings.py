@@ -11,7 +11,7 @@ from keras import layers, ops
 
 import kerasrl
 from tests.saving import test_released_features as released
-from tests.toys import AGENTS, CONTINUOUS, ON_POLICY, VECTOR, action_space_for, fit, random_for, small
+from tests.toys import AGENTS, CONTINUOUS, ON_POLICY, VECTOR, Random, action_space_for, fit, random_for, small
 
 IMAGE, BOX, X = released.IMAGE, spaces.Box(-2, 2, (1,), np.float32), np.ones(3, np.float32)
 MISREAD = [name for name in released.CASES if name.startswith("misread")]
@@ -42,14 +42,62 @@ def test_probabilities_and_logits_give_one_policy(cls, end):
     assert agent.action_probabilities(X) == pytest.approx([0.25, 0.75], 1e-5)
 
 
+@pytest.mark.parametrize("end", ["tanh", "relu"])
 @pytest.mark.parametrize(
     ("cls", "role", "width"),
-    [(kerasrl.DQN, "network", 2), (kerasrl.SAC, "actor", 2), (kerasrl.PPO, "critic", 1)],
+    [(kerasrl.DQN, "network", 2), (kerasrl.SAC, "actor", 2), (kerasrl.PPO, "critic", 1), (kerasrl.A2C, "actor", 2)],
 )
-def test_a_head_that_must_be_free_is_reported_if_it_is_not(cls, role, width):
-    with pytest.warns(UserWarning, match=f"`{role}` should give"):
-        network = constant([1] * width, layers.Activation("tanh"))
-        cls(**{role: network}, observation_space=VECTOR, action_space=action_space_for(cls))
+def test_a_head_that_must_be_free_is_not_trained_if_it_is_not(cls, role, width, end):
+    agent = small(cls, **{role: constant([1] * width, layers.Activation(end))})
+    with pytest.raises(ValueError, match=f"`{role}` should give"):
+        fit(agent, random_for(cls))
+    assert agent.steps == 0
+
+
+def as_format_2(agent):
+    config = agent.get_config()
+    readings = {key: config["readings"][key] for key in ("codings", "ranges", "trainable", "from_format_1")}
+    loaded = type(agent).from_config(config | {"readings": readings, "format_version": 2})
+    loaded.set_weights(agent.get_weights())
+    return loaded
+
+
+@pytest.mark.parametrize(("end", "stddev"), [("softplus", 0.04859), ("sigmoid", 0.04743), ("exponential", 0.04979)])
+def test_a_positive_second_output_is_sacs_deviation_except_in_older_files(end, stddev):
+    x = keras.Input((3,))
+    mean = layers.Dense(1, kernel_initializer="zeros")(x)
+    spread = layers.Dense(1, end, kernel_initializer="zeros", bias_initializer=keras.initializers.Constant(-3))(x)
+    agent = kerasrl.SAC(actor=keras.Model(x, [mean, spread]), observation_space=VECTOR, action_space=BOX)
+    for reader, expected in ((agent, stddev), (as_format_2(agent), np.exp(stddev))):
+        drawn = reader.policy(ops.zeros((1, 3))).sample(ops.ones((1, 1)))
+        np.testing.assert_allclose(drawn, [[np.tanh(expected)]], rtol=1e-3)
+
+
+class Scale(layers.Layer):
+    def build(self, shape):
+        self.scale = self.add_weight(shape=shape[-1:], initializer=keras.initializers.Constant(3))
+
+    def call(self, x):
+        return x * self.scale
+
+
+def test_a_tanh_times_a_trainable_scale_is_squashed_once_and_held_in_its_range():
+    actor = constant([1], layers.Activation("tanh"), scale := Scale())
+    agent = kerasrl.TD3(actor=actor, hidden_units=(4,), observation_space=VECTOR, action_space=BOX)
+    assert agent.act(X) == pytest.approx([2 * np.tanh(1)], 1e-5)
+    scale.scale.assign([30.0])
+    np.testing.assert_allclose(agent.action_by(actor, ops.ones((1, 3))), [[3]])
+
+
+def test_an_agent_does_not_train_on_a_guess():
+    def make(**options):
+        network = brightest(layers.Rescaling(0.5))
+        return small(kerasrl.DQN, network=network, observation_space=IMAGE, action_space=spaces.Discrete(2), **options)
+
+    with pytest.warns(UserWarning, match="Assumed"), pytest.raises(ValueError, match="scale_images=False"):
+        fit(make(), Random(IMAGE))
+    fit(agent := make(scale_images=False), Random(IMAGE), 32, epochs=1)
+    assert agent.updates == 4
 
 
 def brightest(*first):

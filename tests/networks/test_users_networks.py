@@ -6,7 +6,7 @@ from keras import Input, Model, Sequential, layers
 from keras.optimizers import SGD, Adam
 
 import kerasrl
-from tests.toys import VECTOR, Bandit, Random, assert_same_weights, fit, random_for, small
+from tests.toys import VECTOR, Bandit, Random, Steady, assert_same_weights, fit, random_for, small
 
 TWO = spaces.Discrete(2)
 
@@ -201,8 +201,44 @@ def test_regularisers_count():
     network = Sequential([Input((3,)), layers.Dense(2, kernel_regularizer=keras.regularizers.L2(100.0))])
     fit(small(kerasrl.DQN, SGD(0.002), network=network), Random)
     assert np.abs(network.get_weights()[0]).max() < 0.01
-    with pytest.warns(UserWarning, match="activity regularisers"):
-        fit(small(kerasrl.DQN, network=Sequential([layers.Dense(2, activity_regularizer="l2")])), Random, 1)
+
+
+class Fee(layers.Layer):
+    def call(self, x):
+        self.add_loss(1e4 + 0 * keras.ops.sum(x))
+        return x
+
+
+@pytest.mark.parametrize(
+    ("cls", "role", "fees"),
+    [
+        (kerasrl.DQN, "encoder", {"loss": 1}),
+        (kerasrl.PPO, "encoder", {"loss": 1}),
+        (kerasrl.SAC, "critic", {"critic_loss": 2, "actor_loss": 0}),
+        (kerasrl.DDPG, "actor", {"critic_loss": 0, "actor_loss": 1}),
+    ],
+)
+def test_add_loss_counts_once_for_each_network_that_is_trained(cls, role, fees):
+    inputs = [Input((3,)), Input((1,))] if role == "critic" else Input((3,))
+    network = keras.Model(inputs, layers.Dense(1)(Fee()(layers.Concatenate()(inputs) if role == "critic" else inputs)))
+    logs = fit(small(cls, SGD(0.0), **{role: network}), random_for(cls), 32, epochs=1)
+    assert {name: logs[name][-1] / 1e4 for name in fees} == pytest.approx(fees, abs=0.01)
+    assert not any("add_loss" in vars(layer) for layer in network.layers)
+
+
+def test_an_activity_regulariser_pulls_as_in_keras():
+    """The gradients of (bias - 1)^2 / 2 and of 2 bias^2 cancel at 0.2."""
+    network = Sequential([Input((1,)), layers.Dense(1, activity_regularizer=keras.regularizers.L2(2.0))])
+    agent = small(kerasrl.DQN, SGD(0.05), network=network, gamma=0.0, updates_per_step=2)
+    fit(agent, Steady(spaces.Discrete(1)), 48, epochs=1)
+    assert agent.value([1.0]) == pytest.approx(0.2, abs=1e-3)
+
+
+def test_attention_without_dropout_gives_no_warning(recwarn):
+    items = Input((2, 2))
+    actor = keras.Model(items, layers.Dense(1)(layers.MultiHeadAttention(1, 2)(items, items))[..., 0])
+    kerasrl.PPO(actor=actor, observation_space=spaces.Box(0, 1, (2, 2)), action_space=TWO)
+    assert not [warning for warning in recwarn if "Dropout" in str(warning.message)]
 
 
 @pytest.mark.tensorflow
