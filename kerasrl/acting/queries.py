@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from keras import ops
 
+from kerasrl import backend
 from kerasrl._types import Nest, Tensor
 from kerasrl.acting.explorer import Explorer
 from kerasrl.acting.policy import Choice, Mode, Policy, Query
@@ -71,8 +72,10 @@ class Queries:
         self, observations: Nest, mask: Tensor | None, state: Tensor | None, noise: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """Actions and the next state, as `predict` gives them but on tensors. With noise, it explores."""
-        choice = self._policy.step(*self._tensors(observations, mask, state), noise)
-        return self._interface.actions.decode(choice.action, ops), choice.state
+        frame, state = self._tensors(observations, mask, state)
+        choice, actions = self._policy.step(frame, state, noise), self._interface.actions
+        action = choice.action if frame.mask is None else _within_mask(choice.action, frame.mask, actions.sizes)
+        return actions.decode(action, ops), choice.state
 
     def answer(self, query: Query, observations: Nest, mask: Tensor | None, state: Tensor | None) -> Tensor:
         """`ask` on a batch of tensors."""
@@ -155,7 +158,23 @@ class Queries:
         array = self._policy.first_state().repeat(rows, axis=0) if state is None else np.asarray(state, np.float32)
         if array.shape != shape:
             raise ValueError(f"Expected `state` to have shape {shape}. Received: {array.shape}.")
+        if not np.isfinite(array).all():
+            raise ValueError("Received NaN or an infinity in `state`. Pass the last `next_state`, or None to begin.")
         return array
+
+
+def _within_mask(action: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Puts a legal choice in place of an illegal one, as NaN can give where tensors go unchecked."""
+    flat = ops.reshape(action, (-1, int(np.prod(action.shape[1:]))))
+    choices = np.arange(max(sizes), dtype=np.int32)
+    exists = choices < np.array(sizes)[:, None]
+    columns = np.where(exists, np.cumsum([0, *sizes[:-1]])[:, None] + choices, 0).astype(np.int32)
+    legal = ops.take(ops.cast(mask, "float32"), columns, axis=1) * exists.astype(np.float32)
+    chosen = ops.cast(ops.equal(ops.cast(flat[:, : len(sizes), None], "int32"), choices), "float32")
+    repaired = ops.cast(backend.argmax(legal * (1 + chosen)), flat.dtype)
+    if flat.shape[1] > len(sizes):
+        repaired = ops.concatenate([repaired, flat[:, len(sizes) :]], axis=1)
+    return ops.reshape(repaired, (-1, *action.shape[1:]))
 
 
 def _fingerprint(frame: Frame) -> int:

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import keras
+
 from kerasrl.agents.assignments import deserialize, serialize
 from kerasrl.networks.given import Readings
+from kerasrl.networks.layers import all_layers
 from kerasrl.saving import sharing, state
 
 
@@ -40,4 +43,14 @@ class Config(NamedTuple):
             {name: deserialize(name, value, custom_objects) for name, value in values.items()}
             for values in (config.pop("assigned", {}), config)
         )
-        return cls(sharing.share_layers(arguments, shared), assigned, readings)
+        arguments = sharing.share_layers(arguments, shared)
+        for network in (*arguments.values(), *assigned.values()):
+            _connect_sequentials(network)
+        return cls(arguments, assigned, readings)
+
+
+def _connect_sequentials(network: object) -> None:
+    """Keras builds these only once the agent is made, and until then they take no batch of a known size."""
+    for layer in reversed(list(all_layers(network))) if isinstance(network, keras.Layer) else ():
+        if isinstance(layer, keras.Sequential) and not layer.built and layer.layers:
+            layer.add(layer.pop(rebuild=False))

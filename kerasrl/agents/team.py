@@ -1,12 +1,14 @@
 """`Team`: several agents that play one game, each its own players."""
 
 import contextlib
+import copy
 import functools
-import os
 import types
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
+import h5py
 import keras
 import numpy as np
 
@@ -14,6 +16,7 @@ from kerasrl import _checks
 from kerasrl._types import Nest
 from kerasrl.acting.queries import Queries
 from kerasrl.agents.agent import Agent
+from kerasrl.agents.saveable import SaveableModel
 from kerasrl.envs.access import Access, Environments
 from kerasrl.envs.games.roster import member_for
 from kerasrl.fitting import evaluation
@@ -23,13 +26,15 @@ from kerasrl.learning.clock import Clock
 from kerasrl.learning.optimizer_parts import clone
 from kerasrl.learning.optimizers import as_optimizer
 from kerasrl.learning.team_optimizers import TeamOptimizers
-from kerasrl.saving import hub
-from kerasrl.saving.state import Store
-from kerasrl.saving.team_file import SavedMember, TeamCheckpoints
+from kerasrl.saving import container, sharing
+from kerasrl.saving.checkpoint import RunFiles
+from kerasrl.saving.container import File, WriteData
+from kerasrl.saving.replay_file import GROUP
+from kerasrl.saving.state import Header, Store
 
 
 @keras.saving.register_keras_serializable("kerasrl")
-class Team(keras.Model):
+class Team(SaveableModel):
     """Agents of any algorithms that learn side by side in a PettingZoo game.
 
     Example:
@@ -58,8 +63,8 @@ class Team(keras.Model):
         if seed is None:
             seed = int(np.random.default_rng([agent.seed for agent in self._agents.values()]).integers(2**31))
         self._clock = Clock(_checks.integer(0)("seed", seed), dict)
-        saved = {key: SavedMember(agent, agent._checkpoints, agent._loading) for key, agent in self._agents.items()}
-        self._checkpoints = TeamCheckpoints(saved, self._clock)
+        self._checkpoints = RunFiles()
+        self._keeps_freezing = False
         self._access = Access()
         self._acting = _Acting()
         self.built = True
@@ -82,7 +87,7 @@ class Team(keras.Model):
     def compile(
         self, optimizer: object = None, *, jit_compile: bool | str | None = None, run_eagerly: bool | None = None
     ) -> None:
-        """Compiles the agents that are not compiled yet, with their tuned optimizers.
+        """Compiles each agent. It changes only what it is given, and agents start with their tuned optimizers.
 
         Args:
             optimizer: A copy of it replaces each agent's.
@@ -90,6 +95,9 @@ class Team(keras.Model):
             run_eagerly: Likewise.
         """
         shared = None if optimizer is None else as_optimizer("optimizer", optimizer)
+        # Before any agent changes.
+        _checks.optional(_checks.one_of("auto", False, True))("jit_compile", jit_compile)
+        _checks.optional(_checks.flag)("run_eagerly", run_eagerly)
         for agent in self._agents.values():
             if not agent.compiled:
                 agent.compile()
@@ -180,24 +188,6 @@ class Team(keras.Model):
         """Tells `act` that a new episode starts."""
         self._acting.queries.clear()
 
-    def save(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
-        """Writes one `.keras` file with all that the members' training needs. It takes what `Agent.save` does."""
-        if repository := hub.repository_of(str(filepath)):
-            facts = {"Team": {key: type(member).__name__ for key, member in self._agents.items()}}
-            hub.upload(repository, self.save, {**facts, "Steps": f"{self.steps:,}"}, overwrite)
-        else:
-            self._write(filepath, ".keras", overwrite)
-
-    def save_weights(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
-        """Writes a `.weights.h5` file, which holds what `save` does but for the configs."""
-        self._write(filepath, ".weights.h5", overwrite)
-
-    def load_weights(self, filepath: str | os.PathLike[str], training_state: bool = True) -> None:
-        """As `Agent.load_weights`, from the file of a team whose agents had the same names."""
-        self._checkpoints.load_weights(str(filepath), _checks.flag("training_state", training_state))
-        if training_state and all(agent.compiled for agent in self._agents.values()):
-            self.compile()
-
     def get_weights(self) -> list[np.ndarray]:
         """Of each agent in turn."""
         return [weight for agent in self._agents.values() for weight in agent.get_weights()]
@@ -249,18 +239,90 @@ class Team(keras.Model):
                 self._acting.queries[player] = Queries(parts.policy, parts.masking, parts.clock.user_rng)
             return self._acting.queries[player].act(observation, mask, deterministic)
 
-    def _write(self, filepath: str | os.PathLike[str], suffix: str, overwrite: bool) -> None:
-        if not (path := self._checkpoints.locate(filepath)).endswith(suffix):
-            raise ValueError(f"Expected a path that ends in {suffix}. Received: {path}.")
-        with self._locked():
-            self._checkpoints.save(self, path, overwrite)
+    # Its file. Where an agent's has its replay, this has a group for each agent, with all of its `.weights.h5`.
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for agent in self._agents.values():
-                stack.enter_context(agent._built_parts().learner.compiler.lock)
+                stack.enter_context(agent._locked())
             yield
+
+    def _facts(self) -> dict[str, object]:
+        return {"Team": {key: type(agent).__name__ for key, agent in self._agents.items()}}
+
+    def _write_policy(self, folder: Path) -> NoReturn:
+        raise ValueError("Expected a path that ends in .keras. A folder holds one policy, and a team has several.")
+
+    def _write_state(self, store: Store, include_data: bool | None) -> Header:
+        return {"members": list(self._agents), "state": self._clock.get_state(), "shared": self._shared_weights()}
+
+    def _data_writer(self, include_data: bool | None) -> WriteData:
+        def write(file: h5py.Group) -> None:
+            for name, agent in self._groups().items():
+                container.write_group(agent, file.create_group(name), include_data, agent._data_writer(include_data))
+
+        return write
+
+    def _has_weights_in_data(self) -> bool:
+        return True
+
+    def _load(self, file: File, training_state: bool, keeps_freezing: bool) -> None:
+        self._require_fit(file.header, file.path)
+        assert file.data is not None
+        with self._loading_agents(file.data, file.path, training_state, keeps_freezing):
+            if file.header.get("shared") not in (None, self._shared_weights()):
+                raise ValueError(
+                    f"The agents in {file.path} share other layers with each other than this team's do. Make the team "
+                    "as it was made, or open a .keras file with `kerasrl.load_agent`."
+                )
+            if training_state:
+                self._checkpoints.read_position(file.store, file.header)
+                self._clock.set_state(file.header["state"])
+        if training_state and all(agent.compiled for agent in self._agents.values()):
+            self.compile()
+
+    def _read_state(self, store: Store, header: Header) -> None:
+        self._require_fit(header, "This file")
+        self._clock.set_state(header["state"])
+        self._keeps_freezing = not container.is_loading_model(store)
+
+    def _read_data(self, group: h5py.Group) -> None:
+        with self._loading_agents(group, "the file", True, self._keeps_freezing):
+            pass
+
+    def _require_fit(self, header: Header, path: str) -> None:
+        if "members" not in header:
+            raise ValueError(f"{path} holds one agent. Load it into a member: `team.agents[name].load_weights`.")
+        if set(header["members"]) != set(self._agents):
+            raise ValueError(
+                f"{path} holds the agents {header['members']}, and this team has {list(self._agents)}. "
+                "Give it the same members."
+            )
+
+    @contextlib.contextmanager
+    def _loading_agents(
+        self, data: h5py.Group, path: str, training_state: bool, keeps_freezing: bool
+    ) -> Iterator[None]:
+        """If one of them or the block fails, all are as they were."""
+        with container.blame(path):
+            pairs = [(a, container.read_group(data[name], path, training_state)) for name, a in self._groups().items()]
+        with contextlib.ExitStack() as stack:
+            for agent, file in pairs:
+                stack.enter_context(agent._loading(file, training_state, keeps_freezing))
+            yield
+            for agent, file in pairs:
+                agent._load_replay(file)
+
+    def _groups(self) -> dict[str, Agent]:
+        """By number, since a name may be any text."""
+        return {f"{GROUP}/{number}": self._agents[key] for number, key in enumerate(sorted(self._agents))}
+
+    def _shared_weights(self) -> list[list[int]]:
+        """The position of each weight that is in the team twice, and of its first place."""
+        first: dict[int, int] = {}
+        weights = enumerate(weight for agent in self._groups().values() for weight in agent.weights)
+        return [[i, first[id(weight)]] for i, weight in weights if first.setdefault(id(weight), i) != i]
 
     # What Keras and its callbacks use.
 
@@ -293,30 +355,33 @@ class Team(keras.Model):
                     "`keras.saving.register_keras_serializable`, or use `save_weights`."
                 )
         agents = [[key, keras.saving.serialize_keras_object(member)] for key, member in self._members.items()]
-        return {"agents": agents, "seed": self._clock.seed, "name": self.name}
+        networks = {
+            f"{number} {name}": value
+            for number, (key, config) in enumerate(agents)
+            if (agent := self._agents.get(key)) is not None
+            for name, value in (agent._assignments.arguments | agent._given.models).items()
+            if isinstance(value, keras.Layer) and name in config["config"]
+        }
+        shared = sharing.find_shared_layers(networks)
+        return {"agents": agents, "shared_layers": shared, "seed": self._clock.seed, "name": self.name}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Mapping[str, object] | None = None) -> Self:
-        agents = {key: keras.saving.deserialize_keras_object(m, custom_objects) for key, m in config["agents"]}
-        return cls(agents, seed=config["seed"], name=config["name"])
+        load = functools.partial(keras.saving.deserialize_keras_object, custom_objects=custom_objects)
+        members, shared = copy.deepcopy(config["agents"]), config.get("shared_layers", [])
+        # Networks that have layers in common are made first, and their agents get them as they are.
+        places = {place[0]: place[0].split(" ") for entry in shared for place in entry.values()}
+        networks = {key: load(members[int(number)][1]["config"][name]) for key, (number, name) in places.items()}
+        for key, network in sharing.share_layers(networks, shared).items():
+            number, name = places[key]
+            members[int(number)][1]["config"][name] = network
+        return cls({key: load(member) for key, member in members}, seed=config["seed"], name=config["name"])
 
     def get_compile_config(self) -> dict[str, Any]:
         return {"compiled": True} if self.compiled else {}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile()
-
-    def save_own_variables(self, store: Store) -> None:
-        self._checkpoints.write_state(self, store)
-
-    def load_own_variables(self, store: Store) -> None:
-        self._checkpoints.read_state(self, store)
-
-    def save_assets(self, folder: str) -> None:
-        self._checkpoints.save_assets(folder)
-
-    def load_assets(self, folder: str | None) -> None:
-        self._checkpoints.load_assets(self, folder)
 
 
 class _Acting:

@@ -1,23 +1,37 @@
 """Writes a policy as a SavedModel, a LiteRT model or an ONNX model."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from kerasrl import _checks
 
 # Maps named input tensors, and noise or None, to named output tensors.
 Policy = Callable[[dict[str, object], object], dict[str, object]]
-# For each name, the shape of one sample and the dtype.
-Specs = Mapping[str, tuple[tuple[int, ...], DTypeLike]]
 
 _ONNX_OPSET = 17
+
+
+class Input(NamedTuple):
+    """One input of an export.
+
+    Attributes:
+        shape: Of one sample.
+        inner_dtype: What the policy takes. JAX has no 64-bit types, so casts happen here.
+        bounds: The least and the greatest value that it may have, or None.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+    inner_dtype: DTypeLike
+    bounds: tuple[ArrayLike, ArrayLike] | None
 
 
 @dataclass
@@ -25,19 +39,21 @@ class Servable:
     """A policy with its signature.
 
     Attributes:
-        inner_dtypes: What `policy` takes for each input. JAX has no 64-bit types, so casts happen here.
         noise: How many Gumbel numbers a draw takes, and then how many normal ones.
+        mask: The input that has the action mask, if one does.
+        sizes: The choices of each discrete part of an action.
     """
 
     policy: Policy
-    inputs: Specs
-    inner_dtypes: Mapping[str, DTypeLike]
+    inputs: Mapping[str, Input]
     action_dtypes: Mapping[str, DTypeLike]
     noise: tuple[int, int]
+    mask: str | None
+    sizes: Sequence[int]
 
     def write(self, path: Path, format: str) -> None:
         if format == "tf_saved_model":
-            self._write_saved_model(path, samples=True)
+            self._write_saved_model(path, is_final=True)
         elif keras.backend.backend() != "tensorflow":
             raise ValueError(
                 f'`format="{format}"` needs the TensorFlow backend. Save a .keras file, and export it from a '
@@ -45,18 +61,18 @@ class Servable:
             )
         elif format == "litert":
             with tempfile.TemporaryDirectory() as folder:
-                self._write_saved_model(Path(folder), samples=False)
+                self._write_saved_model(Path(folder), is_final=False)
                 path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(folder).convert())
         else:
             self._write_onnx(path)
 
-    def _write_saved_model(self, path: Path, samples: bool) -> None:
-        """Only the variables that the signatures read are written."""
+    def _write_saved_model(self, path: Path, is_final: bool) -> None:
+        """Only the variables that the signatures read are written. One that is not final is for a converter."""
         module = tf.Module()
-        module.serve = self._endpoint(samples=False)
+        module.serve = self._endpoint(asserts=is_final)
         traces = {"serving_default": module.serve.get_concrete_function()}
-        if samples:
-            module.sample = self._endpoint(samples=True)
+        if is_final:
+            module.sample = self._endpoint(asserts=True, samples=True)
             traces["sample"] = module.sample.get_concrete_function()
         module.policy_variables = list({id(v): v for trace in traces.values() for v in trace.variables}.values())
         tf.saved_model.save(module, str(path), signatures=traces)
@@ -64,23 +80,58 @@ class Servable:
     def _write_onnx(self, path: Path) -> None:
         convert = _checks.require("tf2onnx.convert", "onnx", "Exporting to ONNX")
         onnx = _checks.require("onnx", "onnx", "Exporting to ONNX")
-        function = self._endpoint(samples=False)
+        function = self._endpoint(asserts=False)
         model, _ = convert.from_function(function, function.input_signature, opset=_ONNX_OPSET)
         # tf2onnx only logs an op that it cannot convert, and leaves it in the model.
         if unknown := {node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}:
             raise ValueError(f"ONNX has no {', '.join(sorted(unknown))}, which the policy uses. Export a SavedModel.")
         path.write_bytes(model.SerializeToString())
 
-    def _endpoint(self, samples: bool) -> tf.types.experimental.PolymorphicFunction:
+    def _endpoint(self, asserts: bool, samples: bool = False) -> tf.types.experimental.PolymorphicFunction:
         run = self.policy if keras.backend.backend() == "tensorflow" else _from_jax(self.policy, self.inputs)
 
         def serve(*tensors: tf.Tensor) -> dict[str, object]:
-            named = {name: tf.cast(tensor, self.inner_dtypes[name]) for name, tensor in zip(self.inputs, tensors)}
+            raw = dict(zip(self.inputs, tensors))
+            named = {name: tf.cast(raw[name], spec.inner_dtype) for name, spec in self.inputs.items()}
             outputs = run(named, _draw(*self.noise, rows=tf.shape(tensors[0])[0]) if samples else None)
+            outputs = (_asserted if asserts else _guarded)(outputs, self._faults(raw))
             return outputs | {name: tf.cast(outputs[name], dtype) for name, dtype in self.action_dtypes.items()}
 
-        specs = [tf.TensorSpec((None, *shape), dtype, name) for name, (shape, dtype) in self.inputs.items()]
+        specs = [tf.TensorSpec((None, *spec.shape), spec.dtype, name) for name, spec in self.inputs.items()]
         return tf.function(serve, input_signature=specs, autograph=False)
+
+    def _faults(self, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """For each way in which inputs can be bad, its message and how many values are."""
+        passes = {}
+        for name, spec in self.inputs.items():
+            if spec.bounds is not None:
+                floats = raw[name].dtype.is_floating
+                value = tf.cast(raw[name], tf.float32 if floats else tf.int64)
+                low, high = (tf.constant(bound, value.dtype) for bound in spec.bounds)
+                fault = "NaN or an infinity. Fill or drop missing values" if floats else "a value outside its space"
+                passes[f"`{name}` has {fault}."] = (value >= low) & (value <= high)
+        if self.mask is not None:
+            parts = np.repeat(np.eye(len(self.sizes), dtype=np.float32), self.sizes, axis=0)
+            legal = tf.cast(tf.reshape(tf.cast(raw[self.mask], tf.bool), (-1, len(parts))), tf.float32)
+            passes[f"`{self.mask}` leaves no legal action."] = tf.matmul(legal, parts) > 0
+        # Not by negating, which a converter may fold into a comparison that NaN passes.
+        return {message: tf.reduce_sum(1 - tf.cast(good, tf.int32)) for message, good in passes.items()}
+
+
+def _asserted(outputs: dict[str, object], faults: Mapping[str, tf.Tensor]) -> dict[str, object]:
+    with tf.control_dependencies([tf.debugging.Assert(tf.equal(n, 0), [message]) for message, n in faults.items()]):
+        return {name: tf.identity(output) for name, output in outputs.items()}
+
+
+def _guarded(outputs: dict[str, object], faults: Mapping[str, tf.Tensor]) -> dict[str, object]:
+    """LiteRT and ONNX have no assertions, but their runtimes refuse an index that is out of bounds."""
+    if not faults:
+        return outputs
+    index = 3 * tf.minimum(sum(faults.values()), 1)
+    # A runtime that clamps or wraps the index gets 0 too. The 1 keeps converters from folding it away.
+    zero = tf.gather(tf.constant([0, 1, 0]), index[None], name="refuse_NaN_or_unknown_category_or_empty_mask")[0]
+    tensors = {name: tf.convert_to_tensor(output) for name, output in outputs.items()}
+    return {name: tensor + tf.cast(zero, tensor.dtype) for name, tensor in tensors.items()}
 
 
 def _draw(gumbel_width: int, normal_width: int, rows: tf.Tensor) -> tf.Tensor:
@@ -92,7 +143,7 @@ def _draw(gumbel_width: int, normal_width: int, rows: tf.Tensor) -> tf.Tensor:
     return tf.concat([-tf.math.log(-tf.math.log(uniform)), normal], axis=1)
 
 
-def _from_jax(policy: Policy, inputs: Specs) -> Policy:
+def _from_jax(policy: Policy, inputs: Mapping[str, Input]) -> Policy:
     from jax.experimental import jax2tf
 
     def stateless(named: dict[str, object], noise: object) -> dict[str, object]:

@@ -1,6 +1,6 @@
-"""Writes and opens `.keras` and `.weights.h5` files: Keras's own formats, with a replay added.
+"""Writes and opens `.keras` and `.weights.h5` files: Keras's own formats, with data added.
 
-Keras's part is small, and may be copied. The replay is never held in memory, and is kept from Keras, which would
+The data is an agent's replay, or a team's agents. It is never held in memory, and is kept from Keras, which would
 copy it to the temporary folder. It is a group of a `.weights.h5` file, and an asset of a `.keras` file.
 """
 
@@ -13,88 +13,90 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 import h5py
 import keras
 
-from kerasrl.backend import private
+from kerasrl.backend.private_stores import archive_of, group_of
 from kerasrl.saving import files, hdf5, staging, state
 from kerasrl.saving.errors import DamagedFile
 from kerasrl.saving.replay_file import GROUP
 
-WriteReplay = Callable[[h5py.File], None]
+# Each takes the parent of the data's group.
+WriteData = ReadData = Callable[[h5py.Group], None]
 
 _WEIGHTS_MEMBER = "model.weights.h5"
-_REPLAY_ASSET = "replay.h5"
-_REPLAY_MEMBER = f"assets/{_REPLAY_ASSET}"
-# The attribute by which a `.weights.h5` file says that it holds a replay. A `.keras` file says so in its header.
-_HAS_REPLAY = "kerasrl_has_replay"
+_DATA_ASSET = "replay.h5"
+DATA_MEMBER = f"assets/{_DATA_ASSET}"
+# The attribute by which a `.weights.h5` file of format 2 says that it holds data. Others say so in their header.
+_HAS_DATA = "kerasrl_has_replay"
 _MISSING = "should hold a replay, and has none. Use another copy, or `load_weights(path, training_state=False)`."
 # Keras loads a model's attributes in the order of their names, so the second comes after all others.
 _ALARM, _LAST = "_missing_replay_alarm", "~after_loading"
-
-# True while this module calls Keras, and so sees to the replay itself.
-_calling_keras = contextvars.ContextVar("calling_keras", default=False)
-_open_asset: contextvars.ContextVar[h5py.File | None] = contextvars.ContextVar("open_asset", default=None)
+_ASSET_WRITER = "_asset_writer"
 
 
-def write(model: keras.Model, path: str, write_replay: WriteReplay | None) -> None:
+class _Call(NamedTuple):
+    """A call of Keras by this module, which then sees to the data itself."""
+
+    include_data: bool | None = False
+    weights_only: bool = False
+    data: h5py.Group | None = None
+
+
+_own_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("own_call", default=None)
+
+
+def write(model: keras.Model, path: str, include_data: bool | None, write_data: WriteData | None) -> None:
     """Replaces the file at `path` whole, or raises and leaves it."""
     with files.writing_large(path) as (staged, scratch):
-        with _without_replay(), _InMemory(path) as memory:
+        with _calling_keras(_Call(include_data)), _InMemory(path) as memory:
             if path.endswith(".keras"):
                 keras.saving.save_model(model, memory)
             else:
                 keras.saving.save_weights(model, memory)
             staged.write_bytes(memory.getvalue())
-        if write_replay is None:
+        if write_data is None:
             return
+        with hdf5.appending(scratch if path.endswith(".keras") else staged) as file:
+            write_data(file)
         if path.endswith(".keras"):
-            with hdf5.appending(scratch) as file:
-                write_replay(file)
             with zipfile.ZipFile(staged, "a", strict_timestamps=False) as archive:
-                archive.write(scratch, _REPLAY_MEMBER)
-        else:
-            with hdf5.appending(staged) as file:
-                file.attrs[_HAS_REPLAY] = True
-                write_replay(file)
+                archive.write(scratch, DATA_MEMBER)
 
 
-def write_group(model: keras.Model, group: h5py.Group, write_replay: WriteReplay | None) -> None:
+def write_group(model: keras.Model, group: h5py.Group, include_data: bool | None, write_data: WriteData | None) -> None:
     """Fills a group as `write` does a `.weights.h5` file."""
-    with _without_replay(), _InMemory(_WEIGHTS_MEMBER) as memory:
+    with _calling_keras(_Call(include_data)), _InMemory(_WEIGHTS_MEMBER) as memory:
         keras.saving.save_weights(model, memory)
         with h5py.File(io.BytesIO(memory.getvalue()), "r") as weights:
             for name in weights:
                 weights.copy(name, group)
-    if write_replay is not None:
-        group.attrs[_HAS_REPLAY] = True
-        write_replay(group)
+    if write_data is not None:
+        write_data(group)
 
 
-def read_group(group: h5py.Group, path: str, with_replay: bool) -> "Contents":
+def read_group(group: h5py.Group, path: str, with_data: bool) -> "File":
     """What `write_group` wrote, in the file at `path`."""
-    if with_replay and group.attrs.get(_HAS_REPLAY) and GROUP not in group:
-        raise DamagedFile(f"{path} {_MISSING}")
-    replay = group if with_replay and GROUP in group else None
-    return Contents(path, state.read_header(group.get("vars", {})), group["vars"], replay, group, None)
+    header = state.read_header(group.get("vars", {}))
+    return File(path, header, group["vars"], _data_in(group, header, path) if with_data else None, group, None)
 
 
 @dataclass
-class Contents:
+class File:
     """An open file.
 
     Attributes:
-        store: The agent's own variables.
-        replay: The file that has the replay's group, if there is one and it was asked for.
+        store: The model's own variables.
+        data: The parent of the data's group, if there is one and it was asked for.
     """
 
     path: str
     header: state.Header
     store: h5py.Group
-    replay: h5py.File | None
-    _weights: h5py.File
+    data: h5py.Group | None
+    _weights: h5py.Group
     _archive: zipfile.ZipFile | None
 
     def load_weights(self, model: keras.Model) -> None:
@@ -102,44 +104,58 @@ class Contents:
             with blame(self.path), h5py.File(memory, "w") as copy:
                 for name in self._weights.keys() - {GROUP}:
                     self._weights.copy(name, copy)
-            with _without_replay():
+            with _calling_keras(_Call(weights_only=True)):
                 keras.saving.load_weights(model, memory)
 
     def load_model(self, custom_objects: object, **options: object) -> keras.Model:
-        """The model of a `.keras` file, without its replay."""
+        """The model of a `.keras` file."""
         assert self._archive is not None
         # On a disk, since Keras 3.13 opens no buffer.
         with staging.folder() as stage, blame(self.path):
             with zipfile.ZipFile(stage / "model.keras", "w") as copy:
                 for name in self._archive.namelist():
-                    if name != _REPLAY_MEMBER:
+                    if name != DATA_MEMBER:
                         copy.writestr(name, self._archive.read(name))
-            with _without_replay():
-                return keras.saving.load_model(stage / "model.keras", custom_objects, **options)
+            with _calling_keras(_Call()):
+                model = keras.saving.load_model(stage / "model.keras", custom_objects, **options)
+        with _calling_keras(_Call(data=self.data)):
+            model.load_assets(None)
+        return model
 
 
 @contextlib.contextmanager
-def opened(path: str, with_replay: bool) -> Iterator[Contents]:
+def opened(path: str, with_data: bool) -> Iterator[File]:
     """Opens a file, and checks that it has the parts that it says it has, and no links."""
     if not path.endswith((".keras", ".weights.h5")):
         raise ValueError(f"Expected a file named *.keras or *.weights.h5. Received: {path}.")
     with contextlib.ExitStack() as stack:
-        source, archive = stack.enter_context(files.opened(path)), None
+        source, archive, data = stack.enter_context(files.opened(path)), None, None
         with blame(path):
             if path.endswith(".keras"):
                 archive = stack.enter_context(zipfile.ZipFile(source))
                 _refuse_bomb(archive, path)
-            weights = holder = stack.enter_context(
+            weights = stack.enter_context(
                 hdf5.reading(io.BytesIO(archive.read(_WEIGHTS_MEMBER)) if archive else source)
             )
             header = state.read_header(weights.get("vars", {}))
-            expected = header.get("replay_asset") if archive else weights.attrs.get(_HAS_REPLAY)
-            if archive and with_replay and _REPLAY_MEMBER in archive.namelist():
-                holder, expected = stack.enter_context(hdf5.reading(_extract(archive, stack))), True
-            if with_replay and expected and GROUP not in holder:
-                raise DamagedFile(f"{path} {_MISSING}")
-        replay = holder if with_replay and GROUP in holder else None
-        yield Contents(path, header, weights["vars"], replay, weights, archive)
+            if with_data:
+                has_asset = archive is not None and DATA_MEMBER in archive.namelist() and _may_have_data(header)
+                holder = stack.enter_context(_asset(archive, DATA_MEMBER)) if archive and has_asset else weights
+                data = _data_in(holder, header, path, expected=has_asset)
+        yield File(path, header, weights["vars"], data, weights, archive)
+
+
+def _may_have_data(header: state.Header) -> bool:
+    """If not, an asset of that name is an earlier agent's. Before format 3, a header did not always tell."""
+    return bool(header.get("replay_asset")) or header["format_version"] < 3
+
+
+def _data_in(holder: h5py.Group, header: state.Header, path: str, expected: bool = False) -> h5py.Group | None:
+    if GROUP in holder:
+        return holder
+    if expected or header.get("replay_asset") or holder.attrs.get(_HAS_DATA):
+        raise DamagedFile(f"{path} {_MISSING}")
+    return None
 
 
 @contextlib.contextmanager
@@ -154,34 +170,67 @@ def blame(path: str) -> Iterator[None]:
         raise DamagedFile(f"{path} is truncated, damaged or not a Keras file ({error}). Nothing was loaded.") from error
 
 
-# For `keras.saving.save_model` and `load_model` called directly, which reach the replay through a model's hooks.
+# Behind the hooks that Keras calls. The functions of `keras.saving` reach the data only through these.
 
 
-def save_asset(folder: str, write_replay: WriteReplay | None) -> None:
-    if write_replay is not None and not _calling_keras.get():
-        Path(folder, _REPLAY_ASSET).unlink(missing_ok=True)
-        with hdf5.appending(Path(folder, _REPLAY_ASSET)) as file:
-            write_replay(file)
+def includes_data(store: object) -> bool | None:
+    """For the file that Keras is writing. A folder has none, since that is also what Keras uploads to the hub."""
+    if (call := _own_call.get()) is not None:
+        return call.include_data if _is_root(store) else False
+    return False if (group := group_of(store)) is None or _is_in_folder(group) else None
 
 
-def expect_asset(model: keras.Model, store: object, header: state.Header) -> None:
-    """Called in `load_own_variables`. Makes `load_model` fail unless `load_asset` then finds the replay.
+def save_data(model: keras.Model, store: object, write_data: WriteData | None) -> None:
+    """Called last in `save_own_variables`. A `.keras` file gets it in `save_asset`, which Keras calls next."""
+    if write_data is None or _own_call.get() is not None:
+        return
+    if archive_of(store) is not None:
+        vars(model)[_ASSET_WRITER] = write_data
+    elif (group := group_of(store)) is not None:
+        write_data(group.parent)
 
-    Keras does not call `load_assets` for a file with no assets. It does load the model's attributes next.
-    """
-    # Keras's `load_weights` reads straight from the archive, and never loads assets.
-    if header.get("replay_asset") and not _calling_keras.get() and not private.is_in_archive(store):
+
+def save_asset(model: keras.Model, folder: str) -> None:
+    if (write_data := vars(model).pop(_ASSET_WRITER, None)) is not None:
+        with hdf5.appending(Path(folder, _DATA_ASSET)) as file:
+            write_data(file)
+
+
+def is_loading_weights(store: object) -> bool:
+    """Whether `File.load_weights` is reading this model's weights, and nothing more."""
+    return (call := _own_call.get()) is not None and call.weights_only and _is_root(store)
+
+
+def is_loading_model(store: object) -> bool:
+    """Whether Keras has just made the model from this file, as `load_model` does."""
+    group = group_of(store)
+    return group is not None and archive_of(store) is None and (group.file.driver == "fileobj" or _is_in_folder(group))
+
+
+def load_data(model: keras.Model, store: object, header: state.Header, read_data: ReadData) -> None:
+    """Called last in `load_own_variables`. Reads the data, or has Keras fail unless `load_asset` then finds it."""
+    if _own_call.get() is not None or (group := group_of(store)) is None:
+        return
+    archive, member = archive_of(store), f"assets{group.parent.name.rstrip('/')}/{_DATA_ASSET}"
+    if GROUP in group.parent:
+        hdf5.refuse_links(group.file)
+        read_data(group.parent)
+    elif archive is not None and member in archive.namelist():
+        # Keras's `load_weights` never loads assets.
+        with blame("This file"), _asset(archive, member) as file:
+            read_data(file)
+    elif header.get("replay_asset") or group.parent.attrs.get(_HAS_DATA):
+        # Keras does not call `load_assets` for a file with no assets. It does load the model's attributes next.
         vars(model)[_ALARM] = _Hook(model, _ALARM, _report_missing_replay)
 
 
-@contextlib.contextmanager
-def as_assets(contents: Contents) -> Iterator[None]:
-    """Meanwhile `load_asset` reads from this open file, and needs no folder."""
-    token = _open_asset.set(contents.replay)
-    try:
-        yield
-    finally:
-        _open_asset.reset(token)
+def load_asset(model: keras.Model, folder: str | None, read_data: ReadData) -> None:
+    if (call := _own_call.get()) is not None and call.data is not None:
+        read_data(call.data)
+    elif folder and Path(folder, _DATA_ASSET).exists():
+        vars(model).pop(_ALARM, None)
+        with blame("This file"), hdf5.reading(Path(folder, _DATA_ASSET)) as file:
+            read_data(file)
 
 
 def after_loading(model: keras.Model, action: Callable[[], None]) -> None:
@@ -189,13 +238,15 @@ def after_loading(model: keras.Model, action: Callable[[], None]) -> None:
     vars(model)[_LAST] = _Hook(model, _LAST, action)
 
 
-def load_asset(model: keras.Model, folder: str | None, read_replay: Callable[[h5py.File], None]) -> None:
-    if (asset := _open_asset.get()) is not None:
-        read_replay(asset)
-    elif folder and Path(folder, _REPLAY_ASSET).exists():
-        vars(model).pop(_ALARM, None)
-        with blame("This file"), hdf5.reading(Path(folder, _REPLAY_ASSET)) as file:
-            read_replay(file)
+def _is_root(store: object) -> bool:
+    """Whether the store is that of the file's model, and not of an agent among its layers."""
+    return (group := group_of(store)) is not None and group.name == "/vars"
+
+
+def _is_in_folder(group: h5py.Group) -> bool:
+    """Whether this is the weights file of a model that Keras saves with `zipped=False`."""
+    path = Path(group.file.filename)
+    return path.name == _WEIGHTS_MEMBER and all(path.with_name(n).exists() for n in ("config.json", "metadata.json"))
 
 
 class _Hook(keras.Layer):
@@ -226,21 +277,23 @@ class _InMemory(io.BytesIO):
 
 
 @contextlib.contextmanager
-def _without_replay() -> Iterator[None]:
-    token = _calling_keras.set(True)
+def _calling_keras(call: _Call) -> Iterator[None]:
+    token = _own_call.set(call)
     try:
         yield
     finally:
-        _calling_keras.reset(token)
+        _own_call.reset(token)
 
 
-def _extract(archive: zipfile.ZipFile, stack: contextlib.ExitStack) -> IO[bytes]:
-    """The replay, in a file with no name, which not even a kill leaves behind."""
-    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    with archive.open(_REPLAY_MEMBER) as member:
-        shutil.copyfileobj(member, copy)
-    copy.flush()
-    return copy
+@contextlib.contextmanager
+def _asset(archive: zipfile.ZipFile, name: str) -> Iterator[h5py.File]:
+    """Copied to a file with no name, which not even a kill leaves behind."""
+    with tempfile.TemporaryFile() as copy:
+        with archive.open(name) as member:
+            shutil.copyfileobj(member, copy)
+        copy.flush()
+        with hdf5.reading(copy) as file:
+            yield file
 
 
 def _refuse_bomb(archive: zipfile.ZipFile, path: str) -> None:

@@ -1,21 +1,24 @@
 """The policy alone, for serving: raw observations in, actions for the environment out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import keras
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from kerasrl import _checks
 from kerasrl._types import Nest, Tensor
 from kerasrl.envs.frame import Frame
+from kerasrl.envs.observations import Leaf
 from kerasrl.memory.segment import Spec
 from kerasrl.networks.layers import all_layers
 from kerasrl.saving import checkpoint, files
 from kerasrl.saving.input_names import input_names
 
 Query = Callable[[Frame, Tensor | None], Tensor]
+
+_FINITE = (np.finfo(np.float32).min, np.finfo(np.float32).max)
 
 
 class Served(NamedTuple):
@@ -32,12 +35,19 @@ class Served(NamedTuple):
     queries: Mapping[str, Query]
 
 
+class Masking(Protocol):
+    used: bool | None
+
+    @property
+    def in_observation(self) -> bool: ...
+
+
 def check_outputs(outputs: str | Sequence[str]) -> list[str]:
     check = _checks.one_of("action", "value", "probabilities")
     return [check("outputs", name) for name in ([outputs] if isinstance(outputs, str) or not outputs else outputs)]
 
 
-def export(model: keras.Model, path: str, format: str, spec: Spec, takes_mask: bool, served: Served) -> None:
+def export(model: keras.Model, path: str, format: str, spec: Spec, masking: Masking, served: Served) -> None:
     _checks.one_of("tf_saved_model", "litert", "onnx")("format", format)
     if format != "tf_saved_model" and any("16" in layer.compute_dtype for layer in all_layers(model)):
         raise ValueError(
@@ -45,20 +55,22 @@ def export(model: keras.Model, path: str, format: str, spec: Spec, takes_mask: b
             "again in float32, call `load_weights(path, training_state=False)`, and export that."
         )
     # Imported here, since training on JAX must not load TensorFlow.
-    from kerasrl.backend.serving import Servable
+    from kerasrl.backend.serving import Input, Servable
 
     interface = spec.interface
     actions = interface.actions
     leaves = dict(zip(input_names([leaf.name for leaf in interface.leaves]), interface.leaves))
-    inputs: dict[str, tuple[tuple[int, ...], DTypeLike]] = {
-        name: (leaf.shape, leaf.space.dtype) for name, leaf in leaves.items()
-    }
-    inner_dtypes: dict[str, DTypeLike] = {name: leaf.dtype for name, leaf in leaves.items()}
-    if takes_mask:
-        inputs["action_mask"], inner_dtypes["action_mask"] = ((actions.mask_width,), np.bool_), np.bool_
+    inputs = {name: Input(leaf.shape, leaf.space.dtype, leaf.dtype, _bounds(leaf)) for name, leaf in leaves.items()}
+    mask = list(leaves)[interface.mask_leaf or 0] if masking.in_observation else None
+    if masking.used and mask is None:
+        mask = "action_mask"
+        inputs[mask] = Input((actions.mask_width,), np.bool_, np.bool_, None)
     if spec.state_size:
-        inputs["state"], inner_dtypes["state"] = ((spec.state_size,), np.float32), np.float32
-    outputs = dict(zip(input_names(["_".join(map(str, ("action", *path))) for path in actions.leaves]), actions.leaves))
+        inputs["state"] = Input((spec.state_size,), np.float32, np.float32, _FINITE)
+    # In ONNX, an output cannot have the name of an input.
+    taken = list(inputs) if format == "onnx" else []
+    names = input_names(taken + ["_".join(map(str, ("action", *path))) for path in actions.leaves])[len(taken) :]
+    outputs = dict(zip(names, actions.leaves))
     outputs = outputs if served.gives_action else {}
 
     def policy(named: dict[str, object], noise: object) -> dict[str, object]:
@@ -73,5 +85,20 @@ def export(model: keras.Model, path: str, format: str, spec: Spec, takes_mask: b
     dtypes = {name: actions.leaves[path].space.dtype for name, path in outputs.items()}
     noise = (actions.gumbel_width, actions.noise_width - actions.gumbel_width)
     checkpoint.require_writable(model, path, overwrite=True)
+    if format == "tf_saved_model" and files.exists(f"{path.rstrip('/')}/{checkpoint.AGENT_IN_FOLDER}"):
+        raise FileExistsError(
+            f"{path} holds a saved agent, which would no longer match its policy. Call `save` to replace both, or "
+            "export to another folder."
+        )
     with files.writing(path, make_parents=True) as staged:
-        Servable(policy, inputs, inner_dtypes, dtypes, noise).write(staged, format)
+        Servable(policy, inputs, dtypes, noise, mask, actions.sizes).write(staged, format)
+
+
+def _bounds(leaf: Leaf) -> tuple[ArrayLike, ArrayLike] | None:
+    """The values that `act` takes, if the leaf's type has others."""
+    if leaf.sizes is not None:
+        return leaf.start, leaf.start + leaf.sizes - 1
+    if leaf.space.dtype.kind == "f":
+        return _FINITE
+    narrows = leaf.dtype.kind == "i" and not np.can_cast(leaf.space.dtype, leaf.dtype)
+    return (np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max) if narrows else None

@@ -93,8 +93,6 @@ def writing(path: str, make_parents: bool = False) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist. Create it first.")
-    # Where kerasrl 0.1 staged its writes.
-    shutil.rmtree(target.with_name(f".{target.name}.partial"), ignore_errors=True)
     with staging.folder(target.parent) as stage:
         staged = stage / local.absolute().name
         yield staged
@@ -135,17 +133,44 @@ def _require_file(path: str) -> None:
 def _commit(staged: Path, target: Path) -> None:
     # A folder takes several steps, and two writers' steps must not mix.
     with staging.turn(target.parent):
-        if staged.is_file():
-            with open(staged, "rb+") as file:
-                os.fsync(file.fileno())
-        if not (staged.is_dir() and target.is_dir()):
-            os.replace(staged, target)
-            return
-        # The folder may hold the user's own files, so only ours are replaced.
-        for entry in _graph_last(staged.iterdir()):
-            if entry.is_dir() and (target / entry.name).exists():
-                (target / entry.name).rename(staged.with_name(f"{staged.name}.old.{entry.name}"))
-            os.replace(entry, target / entry.name)
+        moves = list(_moves(staged, target))
+        for source, destination in moves:
+            if source.is_file():
+                with open(source, "rb+") as file:
+                    os.fsync(file.fileno())
+            if destination.exists():
+                _take_place(source, destination)
+        for source, destination in moves:
+            os.replace(source, destination)
+
+
+def _moves(staged: Path, target: Path) -> Iterator[tuple[Path, Path]]:
+    """A folder that exists may hold the user's own files at any depth, so ours go in one by one."""
+    if not (staged.is_dir() and target.is_dir()):
+        yield staged, target
+        return
+    for entry in _graph_last(staged.iterdir()):
+        yield from _moves(entry, target / entry.name)
+
+
+def _take_place(new: Path, old: Path) -> None:
+    """Gives `new` the permissions of the file that it will replace, as writing in place would keep them."""
+    if new.is_dir() or old.is_dir():
+        kind = IsADirectoryError if old.is_dir() else NotADirectoryError
+        raise kind(f"Cannot write {old}: it is a {'folder' if old.is_dir() else 'file'}. Choose another path.")
+    if not os.access(old, os.W_OK):
+        raise PermissionError(f"Cannot write {old}: it is read-only. Choose another path, or make this one writable.")
+    theirs = old.stat()
+    # The owner is root's to give, and a group its members'.
+    for owner in (theirs.st_uid, -1) if hasattr(os, "chown") else ():
+        with contextlib.suppress(OSError):
+            os.chown(new, owner, theirs.st_gid)
+    # With its access control list. Some file systems have no permissions, and refuse.
+    with contextlib.suppress(OSError):
+        shutil.copystat(old, new)
+        os.utime(new)
+        if new.stat().st_gid != theirs.st_gid:
+            new.chmod(theirs.st_mode & 0o707)
 
 
 def _upload(staged: Path, url: str) -> None:

@@ -24,21 +24,25 @@ def appending(path: Path) -> Iterator[h5py.File]:
 
 @contextlib.contextmanager
 def reading(source: Path | IO[bytes]) -> Iterator[h5py.File]:
-    """Opens a file, and refuses the links that Keras refuses, wherever they are."""
     with h5py.File(source, "r") as file:
-        names: list[str] = []
-        try:
-            file.visit_links(names.append)
-        except RuntimeError as error:
-            # h5py raises OSError for other damage.
-            raise OSError(str(error)) from error
-        for name in names:
-            if link := _link_kind(file, name):
-                raise ValueError(
-                    f'Not allowed: "{name}" in this file is {link}, which could read other files. '
-                    "Load a file as kerasrl saved it."
-                )
+        refuse_links(file)
         yield file
+
+
+def refuse_links(file: h5py.File) -> None:
+    """Those that Keras refuses, wherever they are."""
+    names: list[str] = []
+    try:
+        file.visit_links(names.append)
+    except RuntimeError as error:
+        # h5py raises OSError for other damage.
+        raise OSError(str(error)) from error
+    for name in names:
+        if link := _link_kind(file, name):
+            raise ValueError(
+                f'Not allowed: "{name}" in this file is {link}, which could read other files. '
+                "Load a file as kerasrl saved it."
+            )
 
 
 def _link_kind(file: h5py.File, name: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import posixpath
 import re
 import time
@@ -36,6 +37,8 @@ class RemoteFile:
         self._path: str = path.rstrip("/")
         protocols = self._system.protocol
         self._is_object = bool(_OBJECT_STORES & ({protocols} if isinstance(protocols, str) else set(protocols)))
+        # fsspec's own `mv` reads brackets as a pattern, as its `rm` does. A wrapper may hand over to that.
+        self._moves_by_pattern = type(self._system).mv is fsspec.AbstractFileSystem.mv or hasattr(self._system, "fs")
 
     def kind(self) -> str | None:
         """Either "file" or "directory", or None if nothing is there."""
@@ -52,7 +55,7 @@ class RemoteFile:
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            _retried(lambda: self._system.rm(self._path))
+            _retried(lambda: self._system.rm_file(self._path))
 
     def try_writing(self) -> None:
         """Writes a small file beside this one, and removes it."""
@@ -80,11 +83,11 @@ class RemoteFile:
             self._system.put_file(str(local), staged)
             if not self._rename(staged, self._path):
                 aside = staged + ".old"
-                self._system.mv(self._path, aside)
+                self._move(self._path, aside)
                 try:
-                    self._system.mv(staged, self._path)
+                    self._move(staged, self._path)
                 except BaseException:
-                    self._system.mv(aside, self._path)
+                    self._move(aside, self._path)
                     raise
                 self._discard(aside)
         except NotImplementedError:
@@ -95,12 +98,19 @@ class RemoteFile:
     def _rename(self, source: str, target: str) -> bool:
         """False if the file system will not rename over a file, as SMB and HDFS will not."""
         try:
-            self._system.mv(source, target)
+            self._move(source, target)
         except OSError as error:
             if isinstance(error, FileExistsError) or error.errno == errno.EEXIST:
                 return False
             raise
         return _retried(lambda: self._kind(source)) is None
+
+    def _move(self, source: str, target: str) -> None:
+        if not (self._moves_by_pattern and glob.has_magic(source + target)):
+            self._system.mv(source, target)
+            return
+        self._system.cp_file(source, target)
+        self._system.rm_file(source)
 
     def _stage(self) -> str:
         """A path of this writer's own, in the file's folder. There are no locks here, so its name holds its age."""
@@ -117,7 +127,7 @@ class RemoteFile:
 
     def _discard(self, path: str) -> None:
         with contextlib.suppress(OSError, NotImplementedError):
-            self._system.rm(path)
+            self._system.rm_file(path)
 
 
 def _retried(action: Callable[[], T]) -> T:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import h5py
 import numpy as np
@@ -15,21 +15,7 @@ GROUP = "kerasrl_replay"
 _CHUNK_BYTES = 1 << 24
 
 
-def is_kept(replay: ReplayBuffer | None) -> bool:
-    return replay is not None and replay.persist and len(replay) > 0
-
-
-def writer(replay: ReplayBuffer | None) -> Callable[[h5py.File], None] | None:
-    """What writes the replay into a file, or None if files leave it out."""
-    return (lambda file: write_replay(replay, file)) if replay is not None and is_kept(replay) else None
-
-
-def load_replay(replay: ReplayBuffer | None, file: h5py.File) -> None:
-    verify_replay(replay, file)
-    read_replay(replay, file)
-
-
-def write_replay(replay: ReplayBuffer, file: h5py.File) -> None:
+def write_replay(replay: ReplayBuffer, file: h5py.Group) -> None:
     group = file.create_group(GROUP)
     store = _store(replay)
     group.attrs["header"] = json.dumps(store.header())
@@ -39,7 +25,7 @@ def write_replay(replay: ReplayBuffer, file: h5py.File) -> None:
         group.create_dataset(name, data=array).attrs["crc32"] = _checksum(array)
 
 
-def verify_replay(replay: ReplayBuffer | None, file: h5py.File) -> None:
+def verify_replay(replay: ReplayBuffer | None, file: h5py.Group) -> None:
     """Reads all of it once, because loading overwrites the agent's own and cannot be undone."""
     stated = json.loads(file[GROUP].attrs.get("arrays", "[]"))
     missing = [name for name in stated if name not in file[GROUP]] + ["header"] * ("header" not in file[GROUP].attrs)
@@ -61,7 +47,7 @@ def verify_replay(replay: ReplayBuffer | None, file: h5py.File) -> None:
             raise DamagedFile(f'The replay in this file is damaged: "{name}" does not match its checksum.')
 
 
-def read_replay(replay: ReplayBuffer | None, file: h5py.File) -> None:
+def read_replay(replay: ReplayBuffer | None, file: h5py.Group) -> None:
     group = file[GROUP]
 
     def fill(arrays: dict[str, np.ndarray]) -> None:

@@ -1,8 +1,7 @@
 """All that training needs besides weights and replay, and its form in a file."""
 
 import json
-import warnings
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import h5py
@@ -13,7 +12,6 @@ from numpy.typing import ArrayLike
 from kerasrl.envs.interface import Interface
 from kerasrl.envs.spaces import from_config
 from kerasrl.memory.past import PastSelves
-from kerasrl.memory.replay import ReplayBuffer
 from kerasrl.networks.given import Readings
 from kerasrl.networks.layers import all_layers
 from kerasrl.networks.replica import Replica
@@ -45,8 +43,14 @@ class HasArrays(Protocol):
     def restore(self, header: dict[str, Any], arrays: Sequence[np.ndarray]) -> None: ...
 
 
+class Learner(Protocol):
+    def current_optimizers(self) -> Optimizers: ...
+
+    def variables(self) -> list[keras.Variable]: ...
+
+
 class Contents(NamedTuple):
-    """What a built agent saves, besides its variables and optimizers.
+    """What a built agent saves, besides its weights and its replay.
 
     Attributes:
         of_training: The parts that `training_state=False` leaves as they are.
@@ -55,7 +59,7 @@ class Contents(NamedTuple):
 
     interface: Interface
     readings: Readings
-    replay: ReplayBuffer | None
+    learner: Learner
     past: PastSelves
     rehearsal: HasArrays
     of_training: Sequence[Stateful]
@@ -82,12 +86,12 @@ def read_header(store: Mapping[str, ArrayLike]) -> Header:
     return _from_format_1(header) if header["format_version"] == 1 else header
 
 
-def normalizers(header: Header, variables: h5py.Group) -> tuple[bool | str, bool]:
+def normalizers(header: Header, variables: h5py.Group | None) -> tuple[bool | str, bool]:
     """The saved agent's `normalize_observations` and `normalize_rewards`. Before format 3, only its layers tell."""
     if "normalizers" in header:
         observations, rewards = header["normalizers"]
         return observations, rewards
-    layers = variables.parent.get("layers", {})
+    layers = {} if variables is None else variables.parent.get("layers", {})
     means = [moments["vars/1"].shape for moments in layers.get("observation_coder/moments", {}).values()]
     # An image has one mean for all of its pixels.
     scalars = sum(leaf.is_box and not leaf.shape for leaf in Interface(*map(from_config, header["spaces"])).leaves)
@@ -174,16 +178,17 @@ class Freezing(NamedTuple):
             weight.trainable = flag
 
 
-def restore_freezing(model: keras.Model, header: Header, warn: bool) -> None:
-    if header["trainable"] is None or (theirs := Freezing(*header["trainable"])) == (ours := Freezing.of(model)):
-        return
-    theirs.apply(model)
-    if warn and theirs.weights != ours.weights:
-        warnings.warn(
-            "The saved agent had other layers frozen than this one, which now follows the file. Freeze or thaw "
-            "after loading, or pass `training_state=False`.",
-            stacklevel=2,
-        )
+def remember_freezing(layers: Sequence[keras.Layer]) -> Callable[[], None]:
+    """A function that freezes or thaws these layers, outer ones first, and their weights, as they are now."""
+    flags = [(layer, layer.trainable) for layer in layers]
+    flags += [(weight, weight.trainable) for layer in layers[:1] for weight in layer.weights]
+
+    def restore() -> None:
+        for owner, flag in flags:
+            if owner.trainable != flag:
+                owner.trainable = flag
+
+    return restore
 
 
 def describe(optimizers: Optimizers) -> dict[str, list[str | int]]:

@@ -8,7 +8,7 @@ import pytest
 
 import kerasrl
 from tests.players.games import Guess
-from tests.toys import Steady, assert_same_weights, fit, small
+from tests.toys import VECTOR, Steady, assert_same_weights, fit, small
 
 
 def make_team(left=kerasrl.DQN, right=kerasrl.PPO):
@@ -92,6 +92,55 @@ def test_a_file_that_does_not_fit_changes_no_member(tmp_path):
     assert all(map(np.array_equal, before, other.get_weights()))
     with pytest.raises(ValueError, match="holds a team"):
         other.agents["left"].load_weights(path)
+
+
+def test_a_load_that_fails_late_changes_no_member(tmp_path):
+    team, other, path = make_team(), make_team(), tmp_path / "team.weights.h5"
+    team.agents["left"].gamma = 0.5
+    other.agents["right_0"].optimizer = keras.optimizers.SGD()
+    fit(team, Guess, 100, num_envs=2)
+    fit(other, Guess, 200, num_envs=2)
+    team.save_weights(path)
+
+    def describe(left):
+        arrays = [other.get_weights(), [variable.numpy() for variable in left.optimizer.variables]]
+        return [*arrays, other.steps, left.steps, left.updates, left.gamma, len(left.replay)]
+
+    before = describe(other.agents["left"])
+    with pytest.raises(ValueError, match="optimizers"):
+        other.load_weights(path)
+    np.testing.assert_equal(describe(other.agents["left"]), before)
+
+
+def test_layers_that_members_share_load_as_one(tmp_path):
+    def make(shares):
+        first = keras.layers.Dense(4)
+        encoders = [keras.Sequential([keras.Input((3,)), first, keras.layers.Dense(2)])]
+        encoders.append(keras.Sequential([keras.Input((3,)), first if shares else keras.layers.Dense(4)]))
+        given = {"observation_space": VECTOR, "action_space": Steady().action_space}
+        return kerasrl.Team({name: small(kerasrl.A2C, encoder=e, **given) for name, e in zip("ba", encoders)})
+
+    team = make(True)
+    team.save(tmp_path / "team.keras")
+    for load in (kerasrl.load_agent, keras.saving.load_model):
+        loaded = load(tmp_path / "team.keras")
+        assert loaded.agents["a"].encoder.weights[0] is loaded.agents["b"].encoder.weights[0]
+        assert_same_weights(team, loaded)
+    make(False).save_weights(tmp_path / "apart.weights.h5")
+    with pytest.raises(ValueError, match="share other layers"):
+        loaded.load_weights(tmp_path / "apart.weights.h5")
+    assert_same_weights(team, loaded)
+
+
+def test_compile_changes_only_what_it_is_given():
+    left = small(kerasrl.DQN, keras.optimizers.SGD(0.5), compile_with={"loss": "mae", "run_eagerly": True})
+    team, loss = kerasrl.Team({"left": left, "right": kerasrl.A2C()}), left.loss
+    with pytest.raises(ValueError, match="jit_compile"):
+        team.compile("adam", jit_compile="yes")
+    team.compile(jit_compile=False)
+    assert (type(left.optimizer), left.loss, left.run_eagerly) == (keras.optimizers.SGD, loss, True)
+    team.compile("adam")
+    assert (type(left.optimizer), left.loss, left.run_eagerly) == (keras.optimizers.Adam, loss, True)
 
 
 def test_stock_callbacks(tmp_path):

@@ -93,14 +93,39 @@ def test_files_hold_json_and_plain_arrays_only(agent, tmp_path):
     assert kinds <= set("fiub")
 
 
-def test_suffixes(agent, tmp_path):
-    with pytest.warns(UserWarning, match="Only the policy was written"):
-        agent.save(tmp_path / "policy")
-    (tmp_path / "policy" / "notes.txt").write_text("mine")
-    agent.export(tmp_path / "policy")
-    assert {"saved_model.pb", "notes.txt"} <= set(os.listdir(tmp_path / "policy"))
+def test_a_folder_serves_and_trains_on(agent, tmp_path):
+    folder = tmp_path / "models" / "1"
+    agent.save(folder)
+    served = tf.saved_model.load(folder).signatures["serving_default"](observation=tf.ones((1, 3)))
+    loaded = kerasrl.load_agent(folder)
+    assert served["action"][0] == agent.act(np.ones(3))
+    assert_same_weights(agent, loaded)
+    assert (loaded.steps, len(loaded.replay), int(loaded.optimizer.iterations)) == (64, 0, agent.updates)
+    fit(loaded, Random)
+    assert loaded.updates > agent.updates
+
+    agent.save(f"{folder}/", include_data=True)
+    loaded.load_weights(folder)
+    assert (loaded.steps, len(loaded.replay)) == (64, 64)
+    with pytest.raises(FileExistsError, match="holds a saved agent"):
+        agent.export(folder)
+    with pytest.raises(ValueError, match="a folder that `save` wrote"):
+        kerasrl.load_agent(tmp_path / "models")
     with pytest.raises(ValueError, match=r"ends in \.keras"):
         agent.save(tmp_path / "agent.zip")
+    with pytest.raises(ValueError, match="applies to a repository"):
+        agent.save(tmp_path / "agent.keras", private=True)
+
+
+def test_a_folder_keeps_the_users_files(agent, tmp_path):
+    mine = [tmp_path / name for name in ("a.txt", "assets/b/c.txt", "assets.extra/warmup", "variables/notes.txt")]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    agent.export(tmp_path)
+    agent.save(tmp_path)
+    assert [path.read_text() for path in mine] == ["mine"] * 4
+    assert_same_weights(agent, kerasrl.load_agent(tmp_path))
 
 
 SERVE = """

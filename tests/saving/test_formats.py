@@ -121,3 +121,47 @@ def test_outputs_that_an_agent_lacks_are_refused(tmp_path):
             agent.export(tmp_path / "policy", outputs=outputs)
     agent.export(tmp_path / "policy", outputs="value")
     assert run_saved_model(tmp_path / "policy", {"observation": np.zeros((2, 3), "float32")}).keys() == {"value"}
+
+
+FORMATS = ["tf_saved_model", *(pytest.param(name, marks=pytest.mark.tensorflow) for name in RUNTIMES)]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_export_refuses_what_act_does(format, tmp_path):
+    seen = spaces.Dict(price=spaces.Box(-1, 1, (2,), np.float64), kind=spaces.Discrete(3, start=1))
+    actions = spaces.Dict(mask=spaces.Discrete(2), other=spaces.Discrete(3), size=spaces.Box(-1, 1, (1,)))
+    agent = small(kerasrl.A2C, observation_space=seen, action_space=actions, recurrent_units=2)
+    observation, mask = {"price": np.zeros(2), "kind": 3}, np.array([0, 1, 0, 0, 1], bool)
+    agent.observe(observation, agent.act(observation, action_mask=mask), 0.0, observation, True, action_mask=mask)
+    agent.export(tmp_path / "policy", format, outputs=("action", "value"))
+    good = {"observation_price": np.zeros((2, 2)), "observation_kind": np.int64([1, 3])}
+    good |= {"action_mask": np.stack([mask, mask]), "state": np.zeros((2, 4), "float32")}
+    run = RUNTIMES.get(format, run_saved_model)
+    served = run(tmp_path / "policy", good)
+    assert list(served["action_mask_2" if format == "onnx" else "action_mask"]) == [1, 1]
+    assert list(served["action_other"]) == [2, 2]
+    faults = [("observation_price", value) for value in (np.nan, -np.inf, 1e300)]
+    faults += [("observation_kind", value) for value in (0, 4, 2**32 + 1)] + [("state", np.nan), ("action_mask", False)]
+    for name, value in faults:
+        bad = good[name].copy()
+        bad.flat[-1] = value
+        with pytest.raises(Exception, match=f"`{name}`" if format == "tf_saved_model" else "out of .*bounds"):
+            run(tmp_path / "policy", good | {name: bad})
+
+
+@pytest.mark.parametrize("cls", [kerasrl.DQN, kerasrl.PPO])
+def test_tensors_that_go_unchecked_never_break_a_mask(cls):
+    agent = small(cls, observation_space=VECTOR, action_space=spaces.MultiDiscrete([2, 3]))
+    agent.set_weights([weight * np.nan for weight in agent.get_weights()])
+    masks = np.array([[0, 1, 0, 0, 1], [1, 0, 0, 1, 0]], bool)
+    np.testing.assert_array_equal(agent(np.full((2, 3), np.nan, "float32"), action_mask=masks), [[1, 2], [0, 1]])
+
+
+@pytest.mark.tensorflow
+def test_a_model_around_an_agent_exports(tmp_path):
+    agent = small(kerasrl.PPO, observation_space=spaces.Tuple([VECTOR, VECTOR]), action_space=VECTOR)
+    raw = keras.Input((3,), name="raw")
+    keras.Model(raw, agent((keras.layers.Rescaling(0.5)(raw), raw))).export(tmp_path, verbose=False)
+    rows = np.ones((1, 3), "float32")
+    (served,) = run_saved_model(tmp_path, {"raw": rows}).values()
+    np.testing.assert_allclose(served, agent.predict((rows / 2, rows)), atol=1e-6)

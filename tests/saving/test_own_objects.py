@@ -65,8 +65,10 @@ def test_what_a_file_cannot_make_is_reported(tmp_path):
     agent.epsilon = Halving()
     agent.save_weights(tmp_path / "a.weights.h5")
     other = kerasrl.DQN(hidden_units=(16,))
-    with pytest.warns(UserWarning, match="left uncompiled"), pytest.warns(UserWarning, match="`epsilon` was a Halving"):
+    with pytest.raises(ValueError, match="Call `compile` as before"):
         other.load_weights(tmp_path / "a.weights.h5")
+    assert not other.built
+    other.load_weights(tmp_path / "a.weights.h5", training_state=False)
     assert_same_weights(agent, other)
 
 
@@ -126,7 +128,7 @@ def test_a_subclass_may_have_a_config_of_its_own(cls, tmp_path):
 
 def test_a_file_states_its_format_and_its_parts(tmp_path):
     actor = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, "softmax")])
-    agent = small(kerasrl.A2C, actor=actor, hidden_units=(4,), **SPACES)
+    agent = small(kerasrl.A2C, actor=actor, hidden_units=(4,), normalize_rewards=False, **SPACES)
     actor.trainable = False
     agent.save_weights(tmp_path / "a.weights.h5")
     with h5py.File(tmp_path / "a.weights.h5") as file:

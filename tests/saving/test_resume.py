@@ -164,3 +164,52 @@ def test_weights_keep_an_assigned_noise_scale(tmp_path):
     agent.save_weights(tmp_path / "a.weights.h5")
     fresh.load_weights(tmp_path / "a.weights.h5")
     assert fresh.noise.stddev == 0.5
+
+
+def with_encoder(trainable):
+    encoder = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4)])
+    encoder.trainable = trainable
+    return small(kerasrl.A2C, encoder=encoder)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("load", [kerasrl.Agent.load_weights, keras.saving.load_weights])
+def test_loading_weights_leaves_what_the_user_froze_or_thawed(load, trainable, tmp_path):
+    saved, agent = with_encoder(not trainable), with_encoder(trainable)
+    fit(saved, Random, 16, epochs=1)
+    saved.save_weights(tmp_path / "model.weights.h5")
+    agent.evaluate(Random, 1, verbose=0)
+    load(agent, tmp_path / "model.weights.h5")
+    assert int(agent.optimizer.iterations) == int(saved.optimizer.iterations) > 0
+    assert_same_weights(saved, agent)
+    fit(agent, Random, 16, epochs=1)
+    assert (agent.encoder.get_weights()[0] != saved.encoder.get_weights()[0]).any() == trainable
+
+
+def test_a_backup_goes_on_with_what_its_run_had_thawed(tmp_path):
+    first, second = with_encoder(False), with_encoder(False)
+    thaw = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: setattr(first.encoder, "trainable", True))
+    for agent, others in ((first, [thaw]), (second, [])):
+        backup = callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False)
+        fit(agent, Random, 16, epochs=1, callbacks=[backup, *others])
+    assert second.encoder.trainable
+
+
+def test_a_load_that_fails_at_its_last_step_changes_nothing(tmp_path, monkeypatch):
+    def describe():
+        slots = [variable.numpy() for variable in agent.optimizer.variables]
+        return [agent.get_weights(), slots, [w.trainable for w in agent.weights], agent.steps, agent.gamma]
+
+    saved, agent, bare = with_encoder(False), with_encoder(True), kerasrl.A2C(encoder=with_encoder(True).encoder)
+    bare.hidden_units, saved.gamma = (16,), 0.5
+    fit(saved, Random, 16, epochs=1)
+    fit(agent, Random, 32, epochs=1)
+    bare.evaluate(Random, 1, verbose=0)
+    saved.save(tmp_path / "a.keras")
+    before = describe()
+    monkeypatch.setattr(kerasrl.Agent, "_load_replay", lambda *_: 1 / 0)
+    for each in (agent, bare):
+        with pytest.raises(ZeroDivisionError):
+            each.load_weights(tmp_path / "a.keras")
+    np.testing.assert_equal(describe(), before)
+    assert (bare.compiled, bare.optimizer, bare.steps, bare.gamma) == (False, None, 0, 0.99)

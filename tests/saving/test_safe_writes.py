@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
@@ -152,15 +151,47 @@ def test_saving_does_not_copy_the_replay(tmp_path):
         assert peak < 4e6 < 16e6 < (tmp_path / name).stat().st_size
 
 
-def test_keras_own_functions(agent, tmp_path):
-    keras.saving.save_model(agent, tmp_path / "a.keras")
-    for load in (keras.saving.load_model, kerasrl.load_agent):
-        assert len(load(tmp_path / "a.keras").replay) == 4000
-    assert len(pickle.loads(pickle.dumps(agent)).replay) == 4000
-    keras.saving.save_weights(agent, tmp_path / "a.weights.h5")
-    make().load_weights(tmp_path / "a.weights.h5")
-    for path in (tmp_path / "a.keras", tmp_path / "a.weights.h5", write(agent, tmp_path / "b.weights.h5")):
-        keras.saving.load_weights(make(), path)
+@linux
+def test_a_file_that_is_replaced_keeps_its_permissions(agent, tmp_path):
+    def write_folder():
+        with files.writing(str(tmp_path / "folder")) as staged:
+            (staged / "inner").mkdir(parents=True)
+            (staged / "inner" / "a").touch()
+
+    write_folder()
+    paths = [write(agent, tmp_path / name) for name in NAMES] + [tmp_path / "folder/inner/a"]
+    for path in paths:
+        path.chmod(0o640)
+        os.utime(path, (0, 0))
+    (tmp_path / "folder/inner").chmod(0o700)
+    write_folder()
+    assert [write(agent, tmp_path / name) for name in NAMES] == paths[:2]
+    assert [path.stat().st_mode & 0o777 for path in [*paths, tmp_path / "folder/inner"]] == [0o640] * 3 + [0o700]
+    assert all(path.stat().st_mtime > 0 for path in paths)
+
+
+def test_a_file_where_a_folder_should_be_stops_the_whole_write(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(NotADirectoryError, match="it is a file"), files.writing(str(tmp_path)) as staged:
+        (staged / "b").mkdir(parents=True)
+        (staged / "a").write_text("new")
+    assert [(tmp_path / name).read_text() for name in "ab"] == ["mine"] * 2
+
+
+@pytest.mark.parametrize("name", ["seeds=[1, 2]", "seeds=*"])
+def test_a_url_is_never_a_pattern(name, tmp_path):
+    system, root = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    system.pipe(f"{root}/seeds=1/a", b"another run's")
+    url = f"memory:/{root}/{name}/a"
+    files.require_usable(url)
+    for text in (b"old", b"new"):
+        with files.writing(url) as staged:
+            staged.write_bytes(text)
+    with files.opened(url) as file:
+        assert file.read() == b"new"
+    files.remove(url)
+    assert {path: system.cat_file(path) for path in system.find(root)} == {f"{root}/seeds=1/a": b"another run's"}
 
 
 @contextlib.contextmanager
@@ -184,7 +215,8 @@ def edited(path, member):
 
 
 def assert_refused(path, message):
-    loaders = [make().load_weights] + [kerasrl.load_agent, keras.saving.load_model] * (path.suffix == ".keras")
+    loaders = [make().load_weights, lambda path: keras.saving.load_weights(make(), path)]
+    loaders += [kerasrl.load_agent, keras.saving.load_model] * (path.suffix == ".keras")
     for load in loaders:
         with pytest.raises(ValueError, match=message):
             load(path)

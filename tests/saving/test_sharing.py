@@ -81,6 +81,10 @@ FORMS = {
     "custom layer": lambda t: (graph(Residual(t), Dense(2)), graph(Residual(t), Dense(1))),
     "three uses": lambda t: (graph(t, Dense(2)), graph(graph(t), graph(Dense(4), t), Dense(1))),
     "made by the critic": made_by_the_critic,
+    "sequentials in subclassed": lambda t: (
+        Chain([Sequential([keras.Input((4,)), Sequential([keras.Input((4,)), t])])], 2),
+        graph(Residual(Sequential([keras.Input((4,)), t])), Dense(1)),
+    ),
     "whole actor": whole_actor,
     "layer and its holder": layer_and_its_holder,
 }
