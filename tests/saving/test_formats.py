@@ -130,7 +130,9 @@ FORMATS = ["tf_saved_model", *(pytest.param(name, marks=pytest.mark.tensorflow) 
 def test_an_export_refuses_what_act_does(format, tmp_path):
     seen = spaces.Dict(price=spaces.Box(-1, 1, (2,), np.float64), kind=spaces.Discrete(3, start=1))
     actions = spaces.Dict(mask=spaces.Discrete(2), other=spaces.Discrete(3), size=spaces.Box(-1, 1, (1,)))
-    agent = small(kerasrl.A2C, observation_space=seen, action_space=actions, recurrent_units=2)
+    agent = small(
+        kerasrl.A2C, observation_space=seen, action_space=actions, recurrent_units=2, normalize_observations=False
+    )
     observation, mask = {"price": np.zeros(2), "kind": 3}, np.array([0, 1, 0, 0, 1], bool)
     agent.observe(observation, agent.act(observation, action_mask=mask), 0.0, observation, True, action_mask=mask)
     agent.export(tmp_path / "policy", format, outputs=("action", "value"))

@@ -135,5 +135,6 @@ def test_a_file_states_its_format_and_its_parts(tmp_path):
         header = json.loads(np.asarray(file["vars/kerasrl"]).tobytes())
         assert {*header["arrays"], "kerasrl"} == set(file["vars"])
     assert header["format_version"] == 3
-    assert header["readings"]["ranges"]["actor/0"] == {"low": [0, 0], "high": [1, 1], "softmax": True}
+    reading = header["readings"]["ranges"]["actor/0"]
+    assert (reading["low"], reading["high"], reading["softmax"]) == ([0, 0], [1, 1], True)
     assert header["trainable"][1] == [False] * 2 + [True] * 4
