@@ -21,6 +21,7 @@ OFF_POLICY = [kerasrl.DQN, *CONTINUOUS]
 DISCRETE = [kerasrl.DQN, *ON_POLICY]
 AGENTS = [*ON_POLICY, *OFF_POLICY]
 JIT_COMPILE = "auto" if os.environ.get("KERASRL_TEST_XLA") else False
+RAW = {"normalize_observations": False, "normalize_rewards": False}
 VECTOR = spaces.Box(-1, 1, (3,), np.float32)
 
 
@@ -58,7 +59,7 @@ def fit(agent, env, steps=64, **options):
 
 
 def recording(cls, **options):
-    """An eager agent that keeps each batch that `train_step` gets, as arrays, in `agent.seen`."""
+    """An eager agent that keeps each batch that `train_step` gets, as arrays, in `agent.seen`. Unless asked, they are raw."""
     seen = []
 
     class Recording(cls):
@@ -66,7 +67,7 @@ def recording(cls, **options):
             seen.append(keras.tree.map_structure(keras.ops.convert_to_numpy, data))
             return {"loss": keras.ops.zeros(())}
 
-    agent = small(Recording, compile_with={"run_eagerly": True}, **options)
+    agent = small(Recording, compile_with={"run_eagerly": True}, **RAW | options)
     vars(agent)["seen"] = seen
     return agent
 

@@ -7,7 +7,19 @@ from gymnasium import spaces
 from keras.optimizers import SGD, Adam
 
 import kerasrl
-from tests.toys import AGENTS, CONTINUOUS, DISCRETE, ON_POLICY, Bandit, Random, Steady, action_space_for, fit, small
+from tests.toys import (
+    AGENTS,
+    CONTINUOUS,
+    DISCRETE,
+    ON_POLICY,
+    RAW,
+    Bandit,
+    Random,
+    Steady,
+    action_space_for,
+    fit,
+    small,
+)
 
 QUICK_TARGETS = {"target_update_period": 1, "target_update_rate": 0.2, "updates_per_step": 1}
 
@@ -89,7 +101,7 @@ def test_normalisers_give_the_policy_of_unit_scale(cls):
             return observation, reward * self.rewards, *rest
 
     with pytest.warns(UserWarning, match="normalize_rewards=True` and `normalize_observations=True") as caught:
-        fit(small(cls), Scaled(1e4, 2.6e8))
+        fit(small(cls, **RAW), Scaled(1e4, 2.6e8))
     assert sum("normalize" in str(warning.message) for warning in caught) == 1
     unit, large = (small(cls, normalize_observations=True, normalize_rewards=True) for _ in range(2))
     fit(unit, Scaled(1, 1), 128)
