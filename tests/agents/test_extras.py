@@ -101,8 +101,9 @@ def test_observe(cls):
 @pytest.mark.parametrize("replay", [kerasrl.ReplayBuffer, kerasrl.PrioritizedReplayBuffer])
 def test_logged_steps_in_a_replay_that_wraps_around(replay):
     agent = small(kerasrl.DQN, extras=EXTRAS, replay=replay(16), **SPACES)
-    for _ in range(7):
+    for _ in range(5):
         agent.replay.extend(logged())
+    play(agent, 6)
     assert_aligned([agent.replay.get(np.arange(16)), agent.replay.sample(8)])
 
 
@@ -114,7 +115,7 @@ class CostLogging(kerasrl.DQN):
 
 
 def test_files_hold_them(tmp_path):
-    agent = small(CostLogging, extras=EXTRAS, **SPACES)
+    agent = small(CostLogging, extras=EXTRAS, normalize_observations=False, **SPACES)
     play(agent, 20)
     agent.save(tmp_path / "agent.keras")
     agent.save_weights(tmp_path / "agent.weights.h5")

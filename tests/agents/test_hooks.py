@@ -19,7 +19,7 @@ def test_a_bonus_counts_as_a_reward_does(cls):
         def prepare_rollout(self, data):
             return super().prepare_rollout({**data, "reward": data["reward"] + 2})
 
-    generous, plain = small(Generous, "sgd"), small(cls, "sgd")
+    generous, plain = small(Generous, "sgd"), small(cls, "sgd", normalize_rewards=False)
     fit(generous, lambda: Steady(reward=1.0), 32, num_envs=2)
     fit(plain, lambda: Steady(reward=3.0), 32, num_envs=2)
     assert_same_weights(generous, plain)

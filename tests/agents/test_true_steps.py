@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import kerasrl
-from tests.toys import Steady, fit, recording, small
+from tests.toys import RAW, Steady, fit, recording, small
 
 GAMMA = 0.5
 HOOKS = ["on_epoch_end", "on_train_batch_begin", "on_train_batch_end", "on_env_step", "on_episode_end"]
@@ -78,6 +78,8 @@ class Meddler(keras.callbacks.Callback):
             self.model.observe(*self.own_step(), stream=int(self.rng.integers(2)))
 
     def extend(self):
+        if len(self.model.replay) + 3 > self.model.replay.capacity:
+            return
         keys = ["observation", "action", "reward", "next_observation", "terminated", "truncated"]
         self.model.replay.extend(dict(zip(keys, map(np.array, zip(*[self.own_step() for _ in range(3)])))))
 
@@ -133,7 +135,7 @@ def test_a_rollout_holds_only_what_happened(cls, seed, tmp_path):
                 assert data["reward"][at] == step + 1
                 assert data["next_observation"][at].tolist() == [episode, step + 1]
 
-    meddled_with(small(Checked, compile_with={"run_eagerly": True}), seed, tmp_path / "a.weights.h5", check)
+    meddled_with(small(Checked, compile_with={"run_eagerly": True}, **RAW), seed, tmp_path / "a.weights.h5", check)
     assert len(seen) == 12
 
 
