@@ -59,7 +59,7 @@ def fit(agent, env, steps=64, **options):
 
 
 def recording(cls, **options):
-    """An eager agent that keeps each batch that `train_step` gets, as arrays, in `agent.seen`. Unless asked, they are raw."""
+    """An eager agent that keeps each batch that `train_step` gets, as arrays, in `agent.seen`. Normalisers are off."""
     seen = []
 
     class Recording(cls):
