@@ -23,7 +23,6 @@ plugins:
         python:
           options:
             members: false
-            inherited_members: true
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false
