@@ -49,7 +49,8 @@ def test_dqn_heads_and_replays_combine(options):
 
 @pytest.mark.parametrize("cls", [kerasrl.DQN, *CONTINUOUS])
 def test_priorities_follow_the_errors(cls):
-    agent = small(cls, SGD(0.0), replay=kerasrl.PrioritizedReplayBuffer(64, alpha=1.0), gamma=0.0, updates_per_step=2)
+    replay = kerasrl.PrioritizedReplayBuffer(64, alpha=1.0)
+    agent = small(cls, SGD(0.0), replay=replay, gamma=0.0, updates_per_step=2, **RAW)
     env = Bandit(action_space_for(cls), lambda action: 100 * (np.sum(action) > 0))
     fit(agent, env, 64)
     assert np.mean(agent.replay.sample(1000)["reward"] == 100) > 0.9
