@@ -142,10 +142,10 @@ class Estimator:
         support = ChoiceSupport if steps.choices else BoxSupport
         self._support = support(steps, self._features, self._blocks, _FOLDS)
         self._ridge = self._choose_ridge()
-        # The models learn from a sample, so their bias stops shrinking as logs grow. One-step logs with the chance of
-        # each choice have no such bias.
+        # The episodes share their models, which adds about a tenth to the error. And the models learn from a sample,
+        # so their bias stops shrinking as logs grow. One-step logs with each choice's chance do not rest on them.
         unbiased = ended.all() and steps.choices and steps.propensity is not None
-        self._widening = 1.0 if unbiased else max(count / (4 * _FOLDS), 1.0) ** 0.5
+        self._widening = 1.0 if unbiased else 1.1 * max(count / (4 * _FOLDS), 1.0) ** 0.5
 
     def _choose_ridge(self) -> np.ndarray:
         """The strongest ridge that predicts held-out rewards and returns nearly as well as any."""
@@ -186,7 +186,7 @@ class Estimator:
             raise _not_covered(float(overlap.supported.mean()), for_actions=True)
         fit = self._cross_fit(policy, overlap.ratio)
         # Smooth weights give the best estimate. Balanced ones are noisier, but they follow the policy into rare
-        # states. The intervals span those of both.
+        # states, and their spread counts the error of the values too. The intervals span both.
         smooth = fit.state_ratio * overlap.ratio
         weights = smooth, smooth + fit.balance
         actions = float(np.average(overlap.supported, weights=fit.state_ratio[overlap.rows] + 1e-3))
@@ -203,14 +203,14 @@ class Estimator:
             # The kernel takes out only a part of the model's bias. As much again may be left.
             doubt += abs(float(np.mean(scores[0] - fit.start_value)))
 
+        # The whole range of the rewards, at a typical weight.
+        surprise = max(1.0, *(float(np.sum(weight**2) / (np.abs(weight).sum() + 1e-9)) for weight in weights))
+
         def interval(baseline: np.ndarray | float) -> np.ndarray:
-            ends = []
-            for weight, score in zip(weights, scores):
-                # The whole range of the rewards, at a typical weight.
-                surprise = max(float(np.sum(weight**2) / (np.abs(weight).sum() + 1e-9)), 1.0)
-                margin = self._widening * margin_of_error(score - baseline, surprise, confidence) + doubt
-                ends += [np.mean(score - baseline) - margin, np.mean(score - baseline) + margin]
-            return self._unit * np.array([min(ends), max(ends)])
+            means = [np.mean(score - baseline) for score in scores]
+            noise = max(margin_of_error(score - baseline, surprise, confidence) for score in scores)
+            margin = self._widening * noise + doubt
+            return self._unit * np.array([min(means) - margin, max(means) + margin])
 
         low, high = self._logged_return + interval(self._returns.mean())
         gain_low, gain_high = interval(self._returns)
