@@ -27,7 +27,7 @@ class Copies:
         return self._reset(jax.random.split(seed.next(), size))
 
     def step(self, state: list[Tensor], action: Tensor, seed: keras.random.SeedGenerator) -> tuple[Nest, ...]:
-        return jax.vmap(self._flat_step)(jax.random.split(seed.next(), len(action)), state, action)
+        return jax.vmap(self._flat_step)(jax.random.split(seed.next(), len(jax.tree.leaves(action)[0])), state, action)
 
     def _flat_reset(self, key: Tensor) -> tuple[list[Tensor], Nest]:
         state, observation = self._reset_one(key)
@@ -41,8 +41,14 @@ class Copies:
         after = _plain(jax.tree.leaves(state))
         # A number that `reset` gave as a Python scalar may come back with another dtype, or with an axis of 1.
         if [leaf.size for leaf in after] == [leaf.size for leaf in before]:
-            after = [new.astype(old.dtype).reshape(old.shape) for new, old in zip(after, before)]
+            after = [_like(new, old) for new, old in zip(after, before)]
         return after, *rest
+
+
+def _like(new: Tensor, old: Tensor) -> Tensor:
+    """A value that the old dtype could not hold keeps its own, for the caller to refuse."""
+    fits = jax.numpy.can_cast(new.dtype, old.dtype, "same_kind")
+    return (new.astype(old.dtype) if fits else new).reshape(old.shape)
 
 
 def _is_key(leaf: Tensor) -> bool:

@@ -43,6 +43,7 @@ class Casting:
         self._rules = Rules(
             max_steps,
             use_masks=has_scripts or any(parts.masking.wanted for parts in self.parts.values()),
+            refuses_unread_masks=any(parts.masking.wanted for parts in self.parts.values()),
             central=trains and any(member.has_central_critic for member in cast.members.values()),
         )
         self.games.set_rules(self._rules)

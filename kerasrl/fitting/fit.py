@@ -110,7 +110,7 @@ def fit(model: keras.Model, trainee: Trainee, request: Request) -> keras.callbac
         stack.enter_context(trainee.access.opened(loop.envs))
         for parts in members.values() if request.env is not None else ():
             if isinstance(parts.memory, ReplayMemory) and isinstance(parts.memory.replay, HindsightReplayBuffer):
-                stack.enter_context(parts.memory.replay.judge.training_on(request.env))
+                stack.enter_context(parts.memory.replay.judge.training_on(request.env, trainee.access))
         validation = _open_validation(trainee.cast, request, stack)
         budget = request.budget(loop.size)
         callbacks = stack.enter_context(backup.prepared(trainee.checkpoints, as_list(request.callbacks)))
