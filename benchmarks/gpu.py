@@ -34,7 +34,7 @@ RNG = np.random.default_rng(0)
 def ours(name: str) -> tuple[Callable[[], Any], int]:
     """One cycle's updates, and the number of trained weights."""
     import kerasrl
-    from kerasrl.memory.segment import Segment
+    from kerasrl.experience.segment import Segment
 
     if name == "SAC":
         seen, taken, batch, updates = SAC_SIZES.values()

@@ -18,9 +18,9 @@ from kerasrl.agents.sac import SAC
 from kerasrl.agents.td3 import TD3
 from kerasrl.agents.team import Team
 from kerasrl.envs.games.versus import SelfPlay
-from kerasrl.memory.hindsight import HindsightReplayBuffer
-from kerasrl.memory.prioritized import PrioritizedReplayBuffer
-from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.experience.hindsight import HindsightReplayBuffer
+from kerasrl.experience.prioritized import PrioritizedReplayBuffer
+from kerasrl.experience.replay import ReplayBuffer
 from kerasrl.saving.checkpoint import load_agent
 
 __version__ = "0.2.0"

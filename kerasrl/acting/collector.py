@@ -10,11 +10,10 @@ import numpy as np
 
 from kerasrl.acting.explorer import Explorer
 from kerasrl.acting.policy import Mode, Policy
-from kerasrl.envs.frame import Frame
 from kerasrl.envs.infos import InfoKeys, Tally, of_every_step
-from kerasrl.envs.observations import BadValue, Observations
-from kerasrl.envs.pool import ALL, Pool, Step
-from kerasrl.memory.segment import Final, Segment, new_streams
+from kerasrl.envs.pool import ALL, Pool, TimeStep
+from kerasrl.experience.segment import Final, Segment, new_streams
+from kerasrl.spaces.observations import BadValue, Observation, ObservationLayout
 
 # Takes the number of a step or an episode, and its logs.
 Hook = Callable[[int, dict[str, object]], None]
@@ -109,7 +108,7 @@ class Collector:
                     self._truncate(segment, t)
         return segment
 
-    def advance(self) -> tuple[np.ndarray, Step]:
+    def advance(self) -> tuple[np.ndarray, TimeStep]:
         """One step of every environment."""
         pool = self.pool
         acted_on = self.frame.copy() if self.step_hooks else self.frame
@@ -125,7 +124,7 @@ class Collector:
         self.account(step)
         return action, step
 
-    def report(self, step: Step, acted_on: Frame, env_action: np.ndarray) -> None:
+    def report(self, step: TimeStep, acted_on: Observation, env_action: np.ndarray) -> None:
         """Tells the step hooks."""
         observations, ends = self.pool.interface.observations, {end.row: end for end in step.ends}
         indices = self._indices(step)
@@ -143,7 +142,7 @@ class Collector:
             for hook in self.step_hooks:
                 hook(self.steps + count, logs)
 
-    def account(self, step: Step) -> None:
+    def account(self, step: TimeStep) -> None:
         """Counts a step, and starts the explorer's episodes anew where they ended."""
         ids, valid = step.ids, step.valid
         self.returns[ids] += step.reward
@@ -166,7 +165,7 @@ class Collector:
             self.explorer.start_episode(index)
             self.finish(index, end.info)
 
-    def store_extras(self, step: Step, segment: Segment, times: np.ndarray) -> None:
+    def store_extras(self, step: TimeStep, segment: Segment, times: np.ndarray) -> None:
         """Writes each row's at its time, in its environment's column."""
         infos, columns = {end.row: end.info for end in step.ends}, self._indices(step)
         for row in _valid_rows(step):
@@ -201,11 +200,11 @@ class Collector:
         self.restart()
         self.explorer.refresh(Mode.EXPLORE, self.pool.masked, segment.reward.size)
 
-    def _indices(self, step: Step) -> np.ndarray:
+    def _indices(self, step: TimeStep) -> np.ndarray:
         return np.arange(self.pool.num_envs)[step.ids]
 
 
-def frame_logs(observations: Observations, acted_on: Frame, following: Frame) -> dict[str, object]:
+def frame_logs(observations: ObservationLayout, acted_on: Observation, following: Observation) -> dict[str, object]:
     """What a step hook gets of a step's two frames. They are copies, which it may keep."""
     logs: dict[str, object] = {}
     for prefix, frame in (("", acted_on), ("next_", following)):
@@ -228,5 +227,5 @@ def blaming(when: Callable[[int], str]) -> Iterator[None]:
         ) from error.__cause__
 
 
-def _valid_rows(step: Step) -> list[int]:
+def _valid_rows(step: TimeStep) -> list[int]:
     return list(range(len(step.reward))) if step.valid is None else np.flatnonzero(step.valid).tolist()

@@ -3,16 +3,15 @@
 import numpy as np
 
 from kerasrl.acting.streams import LOGGED_KEYS, Columns, read_flags, read_frame, require_legal, tables
-from kerasrl.envs.frame import concatenate
-from kerasrl.envs.observations import BadValue
+from kerasrl.experience.demonstrations import Demonstrations
+from kerasrl.experience.segment import StepSpec
 from kerasrl.learning.masking import Masking
-from kerasrl.memory.demonstrations import Demonstrations
-from kerasrl.memory.segment import Spec
+from kerasrl.spaces.observations import BadValue, concatenate
 
 _REQUIRED = ("observation", "action")
 
 
-def read_demonstrations(spec: Spec, masking: Masking, data: object) -> Demonstrations:
+def read_demonstrations(spec: StepSpec, masking: Masking, data: object) -> Demonstrations:
     """From a dict of arrays, or a Minari dataset. They are checked as an environment's steps are."""
     parts = []
     for place, columns in tables(data, spec):
@@ -45,7 +44,7 @@ def split(demonstrations: Demonstrations, share: float, whole_episodes: bool) ->
     return demonstrations.at(slice(edge)), demonstrations.at(slice(edge, None))
 
 
-def _read(spec: Spec, masking: Masking, columns: Columns, rows: int) -> Demonstrations:
+def _read(spec: StepSpec, masking: Masking, columns: Columns, rows: int) -> Demonstrations:
     frame = read_frame(spec.interface, masking, columns["observation"], columns.get("action_mask"), rows)
     spec.interface.check(frame)
     action = spec.interface.actions.encode(columns["action"], rows)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from kerasrl.acting.policy import Choice, Mode, Policy, Step
-from kerasrl.envs.frame import Frame
 from kerasrl.envs.pool import ALL, Ids
-from kerasrl.memory.past import Weights
+from kerasrl.experience.past import Weights
+from kerasrl.spaces.observations import Observation
 
 
 class Explorer:
@@ -31,7 +31,7 @@ class Explorer:
         self._correlation = hooks.noise_correlation() if self._explores else 0.0
         self._noise, self._drawn, self._first_state = self._drift[:0], 0, None
 
-    def choose(self, frame: Frame, ids: Ids = ALL) -> Choice:
+    def choose(self, frame: Observation, ids: Ids = ALL) -> Choice:
         if self._step is None:
             return Choice(self._actions.random(self.rng, frame.size, frame.mask), None, None)
         noise = self._next_noise(frame.size, ids) if self._explores else None

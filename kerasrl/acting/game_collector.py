@@ -13,10 +13,10 @@ from kerasrl.acting.collector import Episode, Hook, blaming, frame_logs
 from kerasrl.acting.sides import Side
 from kerasrl.envs.environment import Info
 from kerasrl.envs.games.game import Turn
-from kerasrl.envs.games.pool import Games, Move, Reset
+from kerasrl.envs.games.game_pool import Games, Move, Reset
 from kerasrl.envs.games.versus import outcome
 from kerasrl.envs.infos import InfoKeys, Tally
-from kerasrl.envs.observations import BadValue
+from kerasrl.spaces.observations import BadValue
 
 # The side of each player.
 Lineup = Sequence[Side]

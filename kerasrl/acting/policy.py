@@ -11,14 +11,14 @@ from keras import ops
 
 from kerasrl import backend
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.frame import Frame
+from kerasrl.experience.past import Weights
+from kerasrl.experience.segment import StepSpec
 from kerasrl.learning.clock import Clock, Time
 from kerasrl.learning.compiler import Compiler
 from kerasrl.learning.scaling import Scaling
-from kerasrl.memory.past import Weights
-from kerasrl.memory.segment import Spec
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
+from kerasrl.spaces.observations import Observation
 
 
 class Mode(enum.IntEnum):
@@ -48,9 +48,9 @@ class PolicyHooks(NamedTuple):
 
 
 # From a frame, a packed state or None, and noise or None.
-Step = Callable[[Frame, Tensor | None, Tensor | None], Choice]
+Step = Callable[[Observation, Tensor | None, Tensor | None], Choice]
 # From a frame, and a packed state or None.
-Query = Callable[[Frame, Tensor | None], Tensor]
+Query = Callable[[Observation, Tensor | None], Tensor]
 
 
 class Policy:
@@ -63,7 +63,7 @@ class Policy:
     def __init__(
         self,
         hooks: PolicyHooks,
-        spec: Spec,
+        spec: StepSpec,
         states: StateLayout,
         scaling: Scaling,
         clock: Clock,
@@ -75,7 +75,9 @@ class Policy:
 
     # On tensors.
 
-    def step(self, frame: Frame, state: Tensor | None, noise: Tensor | None, with_log_prob: bool = False) -> Choice:
+    def step(
+        self, frame: Observation, state: Tensor | None, noise: Tensor | None, with_log_prob: bool = False
+    ) -> Choice:
         """Without noise, the best actions."""
         distribution, next_state = self._distribution(frame, state)
         action = distribution.mode() if noise is None else distribution.sample(noise)
@@ -87,22 +89,22 @@ class Policy:
     def initial_state(self, rows: Tensor) -> Tensor:
         return ops.broadcast_to(self._states.pack(self.hooks.initial_state(1)), (rows, self.spec.state_size))
 
-    def state_value(self, frame: Frame, state: Tensor | None) -> Tensor:
+    def state_value(self, frame: Observation, state: Tensor | None) -> Tensor:
         """In the units that the agent learns in."""
         return self.hooks.value(self._scaling.encode(frame), self._unpack(state), frame.mask)
 
-    def value(self, frame: Frame, state: Tensor | None) -> Tensor:
+    def value(self, frame: Observation, state: Tensor | None) -> Tensor:
         """In the environment's units."""
         return self._scaling.in_reward_units(self.state_value(frame, state))
 
-    def action_values(self, frame: Frame, state: Tensor | None) -> Tensor:
+    def action_values(self, frame: Observation, state: Tensor | None) -> Tensor:
         distribution = self._distribution(frame, state)[0]
         if not hasattr(distribution, "values"):
             raise ValueError("This agent has no value for each action, as DQN has. Use `value`.")
         values, legal = self._scaling.in_reward_units(distribution.values), getattr(distribution, "legal", None)
         return values if legal is None else ops.where(legal, values, -np.inf)
 
-    def probabilities(self, frame: Frame, state: Tensor | None) -> Tensor:
+    def probabilities(self, frame: Observation, state: Tensor | None) -> Tensor:
         return self._distribution(frame, state)[0].probabilities()
 
     # On arrays.
@@ -112,14 +114,14 @@ class Policy:
         call = self._bind(mode, masked) if weights is None else self._bind_weights(mode, masked, weights)
         with_log_prob = mode is Mode.EXPLORE_WITH_LOG_PROB
 
-        def step(frame: Frame, state: Tensor | None, noise: Tensor | None) -> Choice:
+        def step(frame: Observation, state: Tensor | None, noise: Tensor | None) -> Choice:
             arrays = frame.arrays if state is None else (*frame.arrays, state)
             outputs = call(*arrays) if noise is None else call(*arrays, noise)
             return Choice(outputs[0], outputs[1] if with_log_prob else None, None if state is None else outputs[-1])
 
         return step
 
-    def best_action(self, frame: Frame) -> np.ndarray:
+    def best_action(self, frame: Observation) -> np.ndarray:
         """For a policy with no state, in one call."""
         return self._bind(Mode.BEST, frame.mask is not None)(*frame.arrays)[0]
 
@@ -128,7 +130,7 @@ class Policy:
         call = self._bind(query, masked)
         return lambda frame, state: call(*frame.arrays, *([] if state is None else [state]))[0]
 
-    def state_values(self, frame: Frame, state: np.ndarray | None) -> np.ndarray:
+    def state_values(self, frame: Observation, state: np.ndarray | None) -> np.ndarray:
         return self.bind_query(self.state_value, frame.masked)(frame, state)
 
     def first_state(self) -> np.ndarray:
@@ -172,7 +174,7 @@ class Policy:
         compiler, fixed = self._compiler, (*self._clock.now(), *weights)
         return backend.Inference(flat, fixed, example, self.hooks.variables(), compiler.jit(), compiler.run_eagerly)
 
-    def _distribution(self, frame: Frame, state: Tensor | None) -> tuple[Distribution, Nest]:
+    def _distribution(self, frame: Observation, state: Tensor | None) -> tuple[Distribution, Nest]:
         return self.hooks.step(self._scaling.encode(frame), self._unpack(state), frame.mask)
 
     def _unpack(self, state: Tensor | None) -> Nest:

@@ -11,9 +11,8 @@ from kerasrl import backend
 from kerasrl._types import Nest, Tensor
 from kerasrl.acting.explorer import Explorer
 from kerasrl.acting.policy import Choice, Mode, Policy, Query
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.observations import BadValue, Observations
 from kerasrl.learning.masking import Masking
+from kerasrl.spaces.observations import BadValue, Observation, ObservationLayout
 
 _REMEMBERED_DRAWS = 4096
 
@@ -48,7 +47,7 @@ class Queries:
                 del self._draws[next(iter(self._draws))]
         return self._interface.actions.to_env(action)[0]
 
-    def unclipped(self, frame: Frame, action: np.ndarray) -> np.ndarray:
+    def unclipped(self, frame: Observation, action: np.ndarray) -> np.ndarray:
         """The draw behind a Box action that `act` clipped, which is what a policy gradient needs."""
         draw, actions = self._draws.pop(_fingerprint(frame), action), self._interface.actions
         pairs = zip(*(actions.flatten(actions.decode(each)).values() for each in (draw, action)))
@@ -81,7 +80,9 @@ class Queries:
         """`ask` on a batch of tensors."""
         return query(*self._tensors(observations, mask, state))
 
-    def _tensors(self, observations: Nest, mask: Tensor | None, state: Tensor | None) -> tuple[Frame, Tensor | None]:
+    def _tensors(
+        self, observations: Nest, mask: Tensor | None, state: Tensor | None
+    ) -> tuple[Observation, Tensor | None]:
         interface = self._interface
         values = interface.observations.flatten(observations)
         leaves = tuple(ops.cast(value, leaf.dtype.name) for leaf, value in zip(interface.leaves, values))
@@ -89,7 +90,7 @@ class Queries:
             mask = ops.reshape(ops.cast(mask, "bool"), (-1, interface.actions.mask_width))
         if state is None and self._policy.spec.state_size:
             state = self._policy.initial_state(ops.shape(leaves[0])[0])
-        return Frame(leaves, mask), state
+        return Observation(leaves, mask), state
 
     def _episode(self) -> Explorer:
         if self._player not in (None, threading.current_thread()) and self._player.is_alive():
@@ -108,7 +109,7 @@ class Queries:
             )
         return mask
 
-    def _frame(self, observation: Nest, mask: object, rows: int | None = None) -> Frame:
+    def _frame(self, observation: Nest, mask: object, rows: int | None = None) -> Observation:
         interface, mask = self._interface, self._find_mask(observation, mask)
         if mask is not None and not interface.actions.sizes:
             raise ValueError(
@@ -118,7 +119,7 @@ class Queries:
         interface.check(frame)
         return frame
 
-    def _single_frame(self, observation: Nest, mask: object) -> Frame:
+    def _single_frame(self, observation: Nest, mask: object) -> Observation:
         """With errors that name the two usual slips: all that `reset` returned, and a batch."""
         try:
             return self._frame(observation, mask)
@@ -133,7 +134,7 @@ class Queries:
                 raise BadValue("a batch of observations", fix) from error
             raise
 
-    def _batch_frame(self, observations: Nest, mask: object) -> Frame:
+    def _batch_frame(self, observations: Nest, mask: object) -> Observation:
         layout = self._interface.observations
         if isinstance(observations, list | tuple) and _lists_samples(observations, layout):
             observations = layout.nest(list(zip(*map(layout.flatten, observations))))
@@ -177,11 +178,11 @@ def _within_mask(action: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:
     return ops.reshape(repaired, (-1, *action.shape[1:]))
 
 
-def _fingerprint(frame: Frame) -> int:
+def _fingerprint(frame: Observation) -> int:
     return hash(tuple(array.tobytes() for array in frame.arrays))
 
 
-def _has_shapes(layout: Observations, observation: Nest, batch_axes: int = 0) -> bool:
+def _has_shapes(layout: ObservationLayout, observation: Nest, batch_axes: int = 0) -> bool:
     try:
         shapes = [np.shape(value) for value in layout.flatten(observation)]
     except ValueError:
@@ -190,7 +191,7 @@ def _has_shapes(layout: Observations, observation: Nest, batch_axes: int = 0) ->
     return all(len(shape) >= batch_axes and shape[batch_axes:] == leaf.shape for shape, leaf in pairs)
 
 
-def _lists_samples(items: Sequence[Nest], layout: Observations) -> bool:
+def _lists_samples(items: Sequence[Nest], layout: ObservationLayout) -> bool:
     """Whether a sequence holds nested observations one by one, and is not a Tuple space's tuple of batches."""
     if not items or not isinstance(layout.space, spaces.Tuple):
         return bool(items) and isinstance(layout.space, spaces.Dict) and isinstance(items[0], Mapping)

@@ -10,13 +10,13 @@ import numpy as np
 
 from kerasrl.acting.explorer import Explorer
 from kerasrl.acting.policy import Mode, Policy
-from kerasrl.envs.extras import CENTRAL, NEXT_CENTRAL
-from kerasrl.envs.frame import Frame, concatenate
 from kerasrl.envs.games.game import Turn
 from kerasrl.envs.games.opponents import Chooser
+from kerasrl.experience.past import Weights
+from kerasrl.experience.segment import Transitions, new_streams
 from kerasrl.learning.memory import PlayerSteps
-from kerasrl.memory.past import Weights
-from kerasrl.memory.segment import Transitions, new_streams
+from kerasrl.spaces.extras import CENTRAL, NEXT_CENTRAL
+from kerasrl.spaces.observations import Observation, concatenate
 
 
 class Side:
@@ -136,9 +136,9 @@ class AgentSide(Side):
         state, next_state = np.array([d.state for d in decisions]), np.array([d.next_state for d in decisions])
         return PlayerSteps(rows, log_prob, state, next_state)
 
-    def _joined(self, turns: Sequence[Turn]) -> Frame:
+    def _joined(self, turns: Sequence[Turn]) -> Observation:
         frame = concatenate([turn.frame for turn in turns])
-        return frame if self.masked else Frame(frame.leaves)
+        return frame if self.masked else Observation(frame.leaves)
 
 
 class PastChooser(Chooser):
@@ -166,7 +166,7 @@ class PastChooser(Chooser):
         self._playing[seat] = in_use or _Copy(weights, Explorer(self._policy, self._seats, self._rng))
         self._playing[seat].explorer.start_episode(seat)
 
-    def choose(self, frame: Frame, seats: np.ndarray) -> np.ndarray:
+    def choose(self, frame: Observation, seats: np.ndarray) -> np.ndarray:
         interface = self._policy.spec.interface
         rows_of: dict[_Copy, list[int]] = {}
         for row, seat in enumerate(seats.tolist()):

@@ -10,12 +10,11 @@ import numpy as np
 from kerasrl._types import Nest
 from kerasrl.acting.policy import Mode, Policy
 from kerasrl.acting.queries import Queries
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import Interface, as_rewards
-from kerasrl.envs.observations import BadValue
+from kerasrl.experience.segment import LOGGED_STREAM, StepSpec, Transitions
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import OwnStep
-from kerasrl.memory.segment import LOGGED_STREAM, Spec, Transitions
+from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.spec import Spec, as_rewards
 
 Columns = Mapping[str, Nest]
 _REQUIRED = ("observation", "action", "reward", "next_observation", "terminated")
@@ -70,13 +69,13 @@ class Streams:
         return OwnStep(rows, state, self._policy.bind(Mode.BEST, rows.frame.masked)(rows.frame, state, None).state)
 
 
-def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None) -> Transitions:
+def checked(spec: StepSpec, masking: Masking, columns: Columns, rows: int | None) -> Transitions:
     """`rows` steps, or one without a leading axis, checked as an environment's are."""
     interface, size = spec.interface, rows or 1
     terminated, truncated = (read_flags(name, columns.get(name), size) for name in ("terminated", "truncated"))
     ended = terminated | truncated
 
-    def read(prefix: str, live: np.ndarray | bool, default_mask: np.ndarray | None = None) -> Frame:
+    def read(prefix: str, live: np.ndarray | bool, default_mask: np.ndarray | None = None) -> Observation:
         observation = columns[prefix + "observation"]
         mask = masking.find(observation, columns.get(prefix + "action_mask"))
         frame = read_frame(interface, masking, observation, default_mask if mask is None else mask, rows)
@@ -96,7 +95,7 @@ def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None) ->
     return Transitions(frame, action, reward, next_frame, terminated, ended, np.full(size, LOGGED_STREAM), extras)
 
 
-def read_logged(spec: Spec, masking: Masking, data: object) -> list[Transitions]:
+def read_logged(spec: StepSpec, masking: Masking, data: object) -> list[Transitions]:
     """A dict of arrays as one part, or a Minari dataset as a part for each episode."""
     required, parts = (*_REQUIRED, *spec.extras.leaves), []
     for place, columns in tables(data, spec):
@@ -111,7 +110,7 @@ def read_logged(spec: Spec, masking: Masking, data: object) -> list[Transitions]
     return parts
 
 
-def tables(data: object, spec: Spec) -> Iterator[tuple[str, dict[str, Nest]]]:
+def tables(data: object, spec: StepSpec) -> Iterator[tuple[str, dict[str, Nest]]]:
     """The columns of a dict of arrays, or of each episode of a Minari dataset, with their place for errors."""
     for place, columns in [("", dict(data))] if isinstance(data, Mapping) else _minari_episodes(data, spec):
         for name in set(data.notes if isinstance(data, Collected) else ()) - spec.extras.leaves.keys():
@@ -121,14 +120,14 @@ def tables(data: object, spec: Spec) -> Iterator[tuple[str, dict[str, Nest]]]:
         yield place, columns
 
 
-def read_frame(interface: Interface, masking: Masking, observation: Nest, mask: Nest, rows: int | None) -> Frame:
+def read_frame(interface: Spec, masking: Masking, observation: Nest, mask: Nest, rows: int | None) -> Observation:
     mask = masking.find(observation, mask)
     if mask is not None and not interface.actions.sizes:
         raise ValueError(f"Action masks apply to discrete actions. Received: {interface.actions.space}.")
     return interface.frame(observation, mask if masking.wanted else None, rows)
 
 
-def require_legal(interface: Interface, frame: Frame, action: np.ndarray) -> None:
+def require_legal(interface: Spec, frame: Observation, action: np.ndarray) -> None:
     if frame.mask is not None and not (legal := interface.actions.allows(frame.mask, action)).all():
         raise BadValue("an action that its mask forbids", "1 marks a legal action.", int(legal.argmin()))
 
@@ -143,7 +142,7 @@ def read_flags(name: str, values: Nest, rows: int) -> np.ndarray:
     return array.astype(bool)
 
 
-def _minari_episodes(dataset: Any, spec: Spec) -> Iterator[tuple[str, dict[str, Nest]]]:
+def _minari_episodes(dataset: Any, spec: StepSpec) -> Iterator[tuple[str, dict[str, Nest]]]:
     if not hasattr(dataset, "iterate_episodes"):
         raise TypeError(f"Expected a dict of arrays or a Minari dataset. Received: {type(dataset).__name__}.")
     for episode in dataset.iterate_episodes():

@@ -12,11 +12,10 @@ from keras import ops
 from kerasrl import backend
 from kerasrl._types import Tensor
 from kerasrl.acting.policy import Policy
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.observations import Leaf
 from kerasrl.envs.tensor.simulator import Episodes, Simulator, where_rows
 from kerasrl.learning.on_device import Played
 from kerasrl.ops import Categorical
+from kerasrl.spaces.observations import Leaf, Observation
 
 
 class Players(NamedTuple):
@@ -50,11 +49,11 @@ class Record(NamedTuple):
 
 
 class _Step(NamedTuple):
-    frame: Frame
+    frame: Observation
     state: Tensor | None
     action: Tensor
     log_prob: Tensor | None
-    next_frame: Frame
+    next_frame: Observation
     next_state: Tensor | None
     reward: Tensor
     terminated: Tensor

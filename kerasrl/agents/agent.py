@@ -27,11 +27,10 @@ from kerasrl.agents.saveable import Saveable
 from kerasrl.agents.settings import AgentType, Setting, takes_every_setting
 from kerasrl.backend import private
 from kerasrl.backend.private_layers import replace_layers
-from kerasrl.envs import spaces
 from kerasrl.envs.access import Access
-from kerasrl.envs.actions import Actions
-from kerasrl.envs.extras import CENTRAL, NEXT_CENTRAL, Extras, check_extras
-from kerasrl.envs.interface import Interface
+from kerasrl.experience.past import PastSelves
+from kerasrl.experience.replay import ReplayBuffer
+from kerasrl.experience.segment import StepSpec
 from kerasrl.fitting import evaluation
 from kerasrl.fitting.collecting import collect
 from kerasrl.fitting.fit import Request, Trainee, fit
@@ -48,9 +47,6 @@ from kerasrl.learning.minimize import minimize
 from kerasrl.learning.optimizers import Plan
 from kerasrl.learning.rehearsal import Rehearsal
 from kerasrl.learning.scaling import Scaling
-from kerasrl.memory.past import PastSelves
-from kerasrl.memory.replay import ReplayBuffer
-from kerasrl.memory.segment import Spec
 from kerasrl.networks.defaults import NetworkFactory, Shape
 from kerasrl.networks.given import GivenNetworks
 from kerasrl.networks.layers import all_layers
@@ -58,6 +54,10 @@ from kerasrl.networks.normalizers import ObservationCoder, RewardScaler
 from kerasrl.networks.outputs import Range
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
+from kerasrl.spaces.actions import Actions
+from kerasrl.spaces.config import as_gymnasium, from_config, to_config
+from kerasrl.spaces.extras import CENTRAL, NEXT_CENTRAL, Extras, check_extras
+from kerasrl.spaces.spec import Spec
 
 
 class Agent(Saveable, metaclass=AgentType):
@@ -114,8 +114,8 @@ class Agent(Saveable, metaclass=AgentType):
     critic: keras.Model
     network: keras.Model
 
-    observation_space = Setting(_checks.optional(spaces.as_gymnasium), fixed=True)
-    action_space = Setting(_checks.optional(spaces.as_gymnasium), fixed=True)
+    observation_space = Setting(_checks.optional(as_gymnasium), fixed=True)
+    action_space = Setting(_checks.optional(as_gymnasium), fixed=True)
     gamma = Setting(_checks.fraction)
     rollout_steps = Setting(_checks.integer(1, 10**8))
     hidden_units = Setting(_checks.optional(_checks.counts), fixed=True)
@@ -700,7 +700,7 @@ class Agent(Saveable, metaclass=AgentType):
             setattr(self, name, value)
         # A central critic has to see a game first.
         if self.observation_space is not None and self.action_space is not None and not self._has_central_critic():
-            self._build_for(Interface(self.observation_space, self.action_space), "the constructor")
+            self._build_for(Spec(self.observation_space, self.action_space), "the constructor")
 
     def _cast(self) -> Cast:
         return Cast({ALONE: self._as_member(lambda: True)}, {}, self._clock)
@@ -712,7 +712,7 @@ class Agent(Saveable, metaclass=AgentType):
             builder, self._parts is not None, is_learning, central, self._DEFAULT_NUM_ENVS, self._actor_timeout()
         )
 
-    def _build_for(self, theirs: Interface, source: str) -> Parts:
+    def _build_for(self, theirs: Spec, source: str) -> Parts:
         """Builds the agent for these spaces, or checks that it was built for them."""
         backend.require_usual_settings()
         with self._compiler.lock:
@@ -720,7 +720,7 @@ class Agent(Saveable, metaclass=AgentType):
                 self._interface.require_match(theirs, source)
                 self._learner.follow_layer_numbers()
                 return self._parts
-            ours = Interface(
+            ours = Spec(
                 theirs.observations.space if self.observation_space is None else self.observation_space,
                 theirs.actions.space if self.action_space is None else self.action_space,
                 theirs.central if self._has_central_critic() else None,
@@ -747,11 +747,9 @@ class Agent(Saveable, metaclass=AgentType):
         """A Minari dataset declares its spaces."""
         if hasattr(data, "iterate_episodes"):
             names = ("observation_space", "action_space")
-            self._build_for(
-                Interface(*(spaces.as_gymnasium(name, getattr(data, name)) for name in names)), "the dataset"
-            )
+            self._build_for(Spec(*(as_gymnasium(name, getattr(data, name)) for name in names)), "the dataset")
 
-    def _build_layers(self, interface: Interface) -> None:
+    def _build_layers(self, interface: Spec) -> None:
         """Keras names a file's groups by the order of these, so that order is part of the format."""
         central = {} if interface.central is None else dict.fromkeys((CENTRAL, NEXT_CENTRAL), interface.central)
         self._interface, self._extras = interface, Extras({**(self.extras or {}), **central})
@@ -813,7 +811,7 @@ class Agent(Saveable, metaclass=AgentType):
 
     def _make_last_parts(self) -> Parts:
         states = StateLayout(self.initial_state(1))
-        spec = Spec(self._interface, self._extras, states.size)
+        spec = StepSpec(self._interface, self._extras, states.size)
         scaling, masking = (
             Scaling(self._coder, self._reward_scaler),
             Masking(spec.interface, lambda: self.use_action_mask),
@@ -1042,10 +1040,10 @@ class Agent(Saveable, metaclass=AgentType):
     def get_build_config(self) -> dict[str, Any] | None:
         if not self.built:
             return None
-        return {"spaces": [spaces.to_config(space) for space in self._interface.all_spaces]}
+        return {"spaces": [to_config(space) for space in self._interface.all_spaces]}
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        self._build_for(Interface(*map(spaces.from_config, config["spaces"])), "the file")
+        self._build_for(Spec(*map(from_config, config["spaces"])), "the file")
 
     def get_compile_config(self) -> dict[str, Any]:
         return keras.saving.serialize_keras_object(self._learner.compile_arguments()) if self.compiled else {}

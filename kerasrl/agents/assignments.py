@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasrl.envs import spaces
+from kerasrl.spaces.config import from_config, to_config
 
 # What Keras and its callbacks assign to any model, and is no setting of a run.
 KERAS_NAMES = {*dir(keras.Model), "built", "compiled", "history", "name", "stop_evaluating", "stop_training"}
@@ -101,9 +101,9 @@ def refuse_if_idle(name: str, value: object, before: object, exists: bool) -> No
 
 def serialize(name: str, value: Any) -> object:
     if name in ("observation_space", "action_space"):
-        return None if value is None else spaces.to_config(value, name)
+        return None if value is None else to_config(value, name)
     if name == "extras" and isinstance(value, Mapping):
-        return {key: spaces.to_config(space, name) for key, space in value.items()}
+        return {key: to_config(space, name) for key, space in value.items()}
     return keras.saving.serialize_keras_object(value.item() if isinstance(value, np.generic) else value)
 
 
@@ -112,9 +112,9 @@ def deserialize(name: str, config: Any, custom_objects: Mapping[str, object] | N
         # A number, or an object that a subclass's own `from_config` has made already.
         return config
     if name in ("observation_space", "action_space"):
-        return spaces.from_config(cast(dict[str, Any], config))
+        return from_config(cast(dict[str, Any], config))
     if name == "extras" and isinstance(config, Mapping):
-        return {key: spaces.from_config(space) for key, space in config.items()}
+        return {key: from_config(space) for key, space in config.items()}
     return keras.saving.deserialize_keras_object(config, custom_objects)
 
 

@@ -10,11 +10,11 @@ from kerasrl import backend
 from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.off_policy import OffPolicyAgent
 from kerasrl.agents.settings import refuse_beside, takes_every_setting
-from kerasrl.envs.actions import Actions
 from kerasrl.learning.optimizers import Plan
 from kerasrl.networks.outputs import flat, require_free, require_width
 from kerasrl.networks.replica import Replica
 from kerasrl.ops import Distribution
+from kerasrl.spaces.actions import Actions
 
 
 class ContinuousAgent(OffPolicyAgent):

@@ -15,7 +15,6 @@ from kerasrl._schedules import Schedule
 from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.off_policy import OffPolicyAgent
 from kerasrl.agents.settings import Scheduled, Setting, refuse_beside, takes_every_setting
-from kerasrl.envs.actions import Actions
 from kerasrl.learning.optimizers import Plan
 from kerasrl.networks.defaults import functional
 from kerasrl.networks.outputs import flat, require_free, require_unbounded, require_width
@@ -28,6 +27,7 @@ from kerasrl.ops import (
     select,
     weighted_mean,
 )
+from kerasrl.spaces.actions import Actions
 
 _MAX_COMBINATIONS = 1024
 _MARGIN = 0.8

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kerasrl.envs.observations import Leaf
 from kerasrl.networks.normalizers import Coding, may_hold_codes
+from kerasrl.spaces.observations import Leaf
 
 
 class Normalizers(NamedTuple):

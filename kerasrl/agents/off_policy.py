@@ -14,18 +14,18 @@ from kerasrl.acting.policy import Policy
 from kerasrl.acting.streams import read_logged
 from kerasrl.agents.agent import Agent, without_none
 from kerasrl.agents.settings import Setting, refuse_beside, takes_every_setting
-from kerasrl.envs.extras import Extras
+from kerasrl.experience.prioritized import PrioritizedReplayBuffer
+from kerasrl.experience.replay import Horizon, Owner, ReplayBuffer
+from kerasrl.experience.sequences import STATE, SequenceShape
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.recall import Recall
 from kerasrl.learning.replays import ReplayHooks, ReplayMemory, ReplaySettings
 from kerasrl.learning.scaling import Scaling
-from kerasrl.memory.prioritized import PrioritizedReplayBuffer
-from kerasrl.memory.replay import Horizon, Owner, ReplayBuffer
-from kerasrl.memory.sequences import STATE, SequenceShape
 from kerasrl.networks.recurrent import RecurrentEncoder
 from kerasrl.networks.replica import Replica
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
+from kerasrl.spaces.extras import Extras
 
 _BURN_IN = 8
 

@@ -13,7 +13,6 @@ from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.acting.policy import Policy
 from kerasrl.agents.agent import Agent, without_none
 from kerasrl.agents.settings import Scheduled, Setting, refuse_beside, takes_every_setting
-from kerasrl.envs.extras import CENTRAL, NEXT_CENTRAL
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.minibatches import RolloutHooks, RolloutSettings
 from kerasrl.learning.optimizers import Plan
@@ -24,6 +23,7 @@ from kerasrl.networks.actor_critic import ActorCritic, Models
 from kerasrl.networks.central import CentralCritic
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Categorical, Distribution, Joint, Normal, generalized_advantages, weighted_mean
+from kerasrl.spaces.extras import CENTRAL, NEXT_CENTRAL
 
 
 class OnPolicyAgent(Agent):

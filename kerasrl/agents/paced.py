@@ -9,9 +9,9 @@ import numpy as np
 from kerasrl._types import Batch, Logs, Tensor
 from kerasrl.acting.policy import Mode
 from kerasrl.agents.off_policy import OffPolicyAgent
-from kerasrl.envs.frame import Frame
-from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.experience.replay import ReplayBuffer
 from kerasrl.networks.outputs import Range
+from kerasrl.spaces.observations import Observation
 
 
 class PacedAgent(OffPolicyAgent):
@@ -40,12 +40,12 @@ class PacedAgent(OffPolicyAgent):
 
     def batch_action_values(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         policy = self._built_parts().policy
-        return np.array(policy.bind_query(policy.action_values, masked=False)(Frame(tuple(inputs)), None))
+        return np.array(policy.bind_query(policy.action_values, masked=False)(Observation(tuple(inputs)), None))
 
     def batch_actions(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """The best ones, which no Box has clipped."""
         step = self._built_parts().policy.bind(Mode.BEST, masked=False)
-        return np.array(step(Frame(tuple(inputs)), None, None).action)
+        return np.array(step(Observation(tuple(inputs)), None, None).action)
 
     def learn(self, step: int) -> dict[str, float]:
         """Runs one update, and returns its logs."""

@@ -13,9 +13,9 @@ from keras.optimizers import schedules
 from kerasrl import _checks
 from kerasrl._schedules import BySteps
 from kerasrl.agents.noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from kerasrl.memory.hindsight import HindsightReplayBuffer
-from kerasrl.memory.prioritized import PrioritizedReplayBuffer
-from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.experience.hindsight import HindsightReplayBuffer
+from kerasrl.experience.prioritized import PrioritizedReplayBuffer
+from kerasrl.experience.replay import ReplayBuffer
 
 Settings = dict[str, Any]
 

@@ -12,8 +12,6 @@ import keras
 from kerasrl import _checks
 from kerasrl.backend import private
 from kerasrl.backend.private_stores import group_of
-from kerasrl.envs.interface import Interface
-from kerasrl.envs.spaces import from_config
 from kerasrl.fitting.parts import Parts
 from kerasrl.learning.exclusions import DecayExclusions
 from kerasrl.learning.learner import Learner
@@ -24,6 +22,8 @@ from kerasrl.saving.checkpoint import AGENT_IN_FOLDER, RunFiles, require_writabl
 from kerasrl.saving.container import File, WriteData
 from kerasrl.saving.export import Served, check_outputs, export
 from kerasrl.saving.state import Freezing, Header, Store
+from kerasrl.spaces.config import from_config
+from kerasrl.spaces.spec import Spec
 
 _AS_IT_WAS = (
     "Compile the agent as it was, with the same kind of learning rate, or call "
@@ -297,7 +297,7 @@ class Saveable(SaveableModel):
         if file.data is not None:
             replay_file.verify_replay(self._replay(), file.data)
 
-    def _build_for_file(self, interface: Interface, source: str, readings: Readings) -> None:
+    def _build_for_file(self, interface: Spec, source: str, readings: Readings) -> None:
         if self._parts is None:
             self._given.saved = readings
         self._build_for(interface, source)
@@ -335,5 +335,5 @@ def _includes_data(path: str, include_data: bool | None, is_file: bool) -> bool 
     return None if is_file and not hub.is_on_hub(path) else False
 
 
-def _interface_of(header: Header) -> Interface:
-    return Interface(*map(from_config, header["spaces"]))
+def _interface_of(header: Header) -> Spec:
+    return Spec(*map(from_config, header["spaces"]))

@@ -12,9 +12,9 @@ import numpy as np
 from kerasrl import _checks
 from kerasrl._types import Nest
 from kerasrl.compat.core import Processor
-from kerasrl.envs.interface import as_rewards
 from kerasrl.envs.make import is_instance
 from kerasrl.envs.vector import vector_size
+from kerasrl.spaces.spec import as_rewards
 
 # To a plain Keras callback, an episode is an epoch and a step is a batch.
 _KERAS_HOOKS = {

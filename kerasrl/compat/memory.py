@@ -9,10 +9,10 @@ from gymnasium import spaces
 from kerasrl import _checks
 from kerasrl._types import Batch, Nest
 from kerasrl.compat._lacking import lacking
-from kerasrl.envs.extras import Extras
-from kerasrl.envs.interface import Interface
-from kerasrl.memory.segment import Transitions
-from kerasrl.memory.store import Store
+from kerasrl.experience.segment import Transitions
+from kerasrl.experience.storage import Store
+from kerasrl.spaces.extras import Extras
+from kerasrl.spaces.spec import Spec
 
 __all__ = ["SequentialMemory"]
 
@@ -92,7 +92,7 @@ class SequentialMemory:
         # Not the first state's own dtype: many environments start from whole numbers and go on in fractions.
         pixels = state.dtype == np.uint8
         box = spaces.Box(0, 255, state.shape, np.uint8) if pixels else spaces.Box(-np.inf, np.inf, state.shape)
-        self._steps = Store(self.limit, Interface(box, actions), Extras({}))
+        self._steps = Store(self.limit, Spec(box, actions), Extras({}))
         self._rng, self._dtype = np.random.default_rng(np.random.randint(2**31 - 1)), state.dtype
         return self._steps
 

@@ -4,12 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
-# Not `from kerasrl import _checks`, which would load Keras in a worker.
 from kerasrl._checks import nearest
 from kerasrl.envs.environment import layers
 
 
-class Errand(NamedTuple):
+class EnvCall(NamedTuple):
     """What to do with one environment's attribute. To set it, the value is the only argument."""
 
     verb: Literal["get", "set", "call"]
@@ -43,12 +42,12 @@ class Reachable(Protocol):
     def count_objects(self) -> int:
         """One for each environment, or one in all where a single object steps every copy."""
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
         """One for each object."""
 
 
-def run_here(envs: Sequence[object], errands: Sequence[Errand]) -> list[object]:
-    return [errand.run(env) for env, errand in zip(envs, errands, strict=True)]
+def run_here(envs: Sequence[object], calls: Sequence[EnvCall]) -> list[object]:
+    return [call.run(env) for env, call in zip(envs, calls, strict=True)]
 
 
 class Environments:
@@ -68,11 +67,11 @@ class Environments:
 
     def __init__(self) -> None:
         self._target: Reachable | None = None
-        self._followers: list[Callable[[Errand], None]] = []
+        self._followers: list[Callable[[EnvCall], None]] = []
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Each environment's attribute."""
-        return self._ask_all(Errand("get", name))
+        return self._ask_all(EnvCall("get", name))
 
     def set_attr(self, name: str, values: object) -> None:
         """Sets an attribute that exists. A list or a tuple has a value for each environment, as in Gymnasium."""
@@ -83,26 +82,26 @@ class Environments:
                 f"Expected a value for each of {count} environments. Received: {len(each)}. To give all of them this "
                 f"list, pass `[values] * {count}`."
             )
-        self._run([Errand("set", name, (value,)) for value in each])
+        self._run([EnvCall("set", name, (value,)) for value in each])
 
     def call(self, name: str, /, *arguments: object, **keywords: object) -> tuple[Any, ...]:
         """Calls a method of each environment, other than `reset`, `step` and `close`, and returns the results."""
         if name in ("reset", "step", "close"):
             raise ValueError(f"`fit` calls `{name}` itself, and would not know of your call. End the episode instead.")
-        return self._ask_all(Errand("call", name, arguments, keywords))
+        return self._ask_all(EnvCall("call", name, arguments, keywords))
 
     def __setattr__(self, name: str, value: object) -> None:
         if name not in self.__slots__:
             raise AttributeError(f'This would not reach the environments. Call `envs.set_attr("{name}", value)`.')
         super().__setattr__(name, value)
 
-    def _ask_all(self, errand: Errand) -> tuple[Any, ...]:
-        return tuple(self._run([errand] * self._running().count_objects()))
+    def _ask_all(self, call: EnvCall) -> tuple[Any, ...]:
+        return tuple(self._run([call] * self._running().count_objects()))
 
-    def _run(self, errands: Sequence[Errand]) -> list[object]:
-        results = self._running().run_errands(errands)
-        for follow in self._followers if errands[0].verb != "get" else ():
-            follow(errands[0])
+    def _run(self, calls: Sequence[EnvCall]) -> list[object]:
+        results = self._running().run_calls(calls)
+        for follow in self._followers if calls[0].verb != "get" else ():
+            follow(calls[0])
         return results
 
     def _running(self) -> Reachable:
@@ -117,7 +116,7 @@ class Access:
     def __init__(self) -> None:
         self.envs = Environments()
 
-    def follow(self, follower: Callable[[Errand], None]) -> None:
+    def follow(self, follower: Callable[[EnvCall], None]) -> None:
         """Until this `fit` ends, tells `follower` what each `set_attr` and `call` did to the first environment."""
         self.envs._followers.append(follower)  # noqa: SLF001
 

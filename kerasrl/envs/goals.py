@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv
 
-from kerasrl.envs.access import Access, Errand
-from kerasrl.envs.claims import close_unclaimed
-from kerasrl.envs.crew import maker_of
+from kerasrl.envs.access import Access, EnvCall
 from kerasrl.envs.environment import is_instance, layers
 from kerasrl.envs.global_seeds import own_global_randomness
+from kerasrl.envs.leases import close_unleased
 from kerasrl.envs.tensor_env import is_tensor_env
+from kerasrl.envs.worker_group import maker_of
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _COMPARED_ROWS = 64
@@ -131,21 +131,21 @@ class GoalReward:
             if not self._is_kept:
                 if not is_instance(env):
                     env = copy = maker_of(env)()
-                    stack.callback(close_unclaimed, [copy])
+                    stack.callback(close_unleased, [copy])
                 vector = getattr(env, "unwrapped", env)
                 if isinstance(vector, AsyncVectorEnv) and not _find(env, "compute_reward"):
                     env = copy = vector.env_fns[0]()
-                    stack.callback(close_unclaimed, [copy])
+                    stack.callback(close_unleased, [copy])
                 self._take(env)
             if copy is not None and not is_tensor_env(copy):
                 # It may set up in `reset` what it needs to judge goals.
                 with own_global_randomness(0):
                     copy.reset()
 
-            def follow(errand: Errand) -> None:
+            def follow(call: EnvCall) -> None:
                 self._was_edited = True
                 if copy is not None:
-                    errand.run(copy)
+                    call.run(copy)
 
             if access is not None:
                 access.follow(follow)

@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from kerasrl.envs.access import Errand, run_here
-from kerasrl.envs.actions import copy_of
+from kerasrl.envs.access import EnvCall, run_here
 from kerasrl.envs.environment import Env, Info, attribute, is_instance
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import Interface, as_rewards
 from kerasrl.envs.masks import missing_mask, read_masks
-from kerasrl.envs.observations import BadValue
-from kerasrl.envs.pool import End, ObjectPool, Step
+from kerasrl.envs.pool import End, ObjectPool, TimeStep
 from kerasrl.envs.space_watch import SpaceWatch, spaces_of
+from kerasrl.spaces.actions import copy_of
+from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.spec import Spec, as_rewards
 
 
 class LocalPool(ObjectPool):
-    def __init__(self, envs: list[Env], interface: Interface, max_steps: int | None, owned: bool) -> None:
+    def __init__(self, envs: list[Env], interface: Spec, max_steps: int | None, owned: bool) -> None:
         self.envs, self.num_envs = envs, len(envs)
         self.limit(max_steps)
         self._watches = [SpaceWatch(*spaces_of(env), interface) for env in envs]
@@ -35,10 +34,10 @@ class LocalPool(ObjectPool):
     def check_spaces(self, row: int, in_place: bool = True) -> None:
         self._watches[row].check(*spaces_of(self.envs[row]), row, in_place)
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
-        return run_here(self.envs, errands)
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
+        return run_here(self.envs, calls)
 
-    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
+    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Observation:
         self._take_turn(seed)
         self._later_seeds = None if later_seeds is None else iter(later_seeds)
         self._lengths, self._seeds = [0] * self.num_envs, list(range(seed, seed + self.num_envs))
@@ -54,8 +53,8 @@ class LocalPool(ObjectPool):
         self.interface.check(self._frame)
         return self._frame
 
-    def step(self, actions: np.ndarray) -> Step:
-        if self._claim.disturbed:
+    def step(self, actions: np.ndarray) -> TimeStep:
+        if self._lease.disturbed:
             return self._start_over(self._later_seeds)
         frame, lengths, max_steps = self._frame, self._lengths, self._max_steps
         # The usual observation, an array that needs no conversion, skips `_write`.
@@ -91,9 +90,9 @@ class LocalPool(ObjectPool):
             self._first_step = False
             self._look_for_unread_mask(self.envs[0], infos[0])
         self.interface.check(frame, live)
-        return Step(frame, as_rewards(rewards, self.num_envs), ends, infos.__getitem__)
+        return TimeStep(frame, as_rewards(rewards, self.num_envs), ends, infos.__getitem__)
 
-    def _final_frame(self, row: int) -> Frame:
+    def _final_frame(self, row: int) -> Observation:
         final = self._frame.at([row])
         try:
             self.interface.check(final, live=False)

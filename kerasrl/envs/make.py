@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 import gymnasium
 
-from kerasrl.envs.claims import close_unclaimed
 from kerasrl.envs.environment import Env, is_instance, vector_size
-from kerasrl.envs.games.pool import Games, LocalGames
+from kerasrl.envs.games.game_pool import Games, LocalGames
 from kerasrl.envs.games.roster import is_game
 from kerasrl.envs.games.versus import Versus
-from kerasrl.envs.interface import Interface
+from kerasrl.envs.leases import close_unleased
 from kerasrl.envs.local import LocalPool
 from kerasrl.envs.pool import Pool
-from kerasrl.envs.spaces import as_gymnasium
 from kerasrl.envs.tensor_env import is_tensor_env
 from kerasrl.envs.vector import VectorPool
+from kerasrl.spaces.config import as_gymnasium
+from kerasrl.spaces.spec import Spec
 
 # The observation and action spaces to assume for an environment that declares none.
 Fallback = tuple[gymnasium.Space | None, gymnasium.Space | None]
@@ -45,7 +45,7 @@ def make_pool(
             raise ValueError("The `env` function returned one object twice. Make a new environment in each call.")
         return pool_of(envs, fallback, max_steps, owned=True)
     except BaseException:
-        close_unclaimed(envs)
+        close_unleased(envs)
         raise
 
 
@@ -68,13 +68,13 @@ def pool_of(envs: list[Env], fallback: Fallback, max_steps: int | None, owned: b
                 f"`{name}=` to the agent."
             )
         found.append(as_gymnasium(name, default if space is None else space))
-    interface = Interface(*found)
+    interface = Spec(*found)
     return VectorPool(env, interface, max_steps, owned) if prefix else LocalPool(envs, interface, max_steps, owned)
 
 
 def tensor_pool(env: object, copies: int, max_steps: int | None) -> Pool:
     # Imported here, since a worker must not load Keras.
-    from kerasrl.envs.tensor.pool import TensorPool
+    from kerasrl.envs.tensor.tensor_pool import TensorPool
 
     return TensorPool(env, copies, max_steps)
 

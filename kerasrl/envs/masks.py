@@ -14,8 +14,8 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv
 
 from kerasrl.envs.environment import Info, attribute, layers
-from kerasrl.envs.interface import Interface
-from kerasrl.envs.observations import BadValue
+from kerasrl.spaces.observations import BadValue
+from kerasrl.spaces.spec import Spec
 
 Source = Literal["observation", "info", "method"]
 
@@ -39,7 +39,7 @@ def read_masks(env: object) -> object:
     return masks() if callable(masks) else masks
 
 
-def refuse_unread_mask(env: object, info: Info, interface: Interface, rows: int = 0) -> None:
+def refuse_unread_mask(env: object, info: Info, interface: Spec, rows: int = 0) -> None:
     """For an environment in which no mask was found. `rows` is the size of a vector environment."""
     width = interface.actions.mask_width
     places = _in_info(info, "info", width, rows), _in_layers(env, width)

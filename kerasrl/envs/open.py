@@ -4,17 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kerasrl.envs.actors import ActorPool
-from kerasrl.envs.crew import Crew, maker_of
 from kerasrl.envs.environment import is_instance, vector_size
-from kerasrl.envs.games.pool import Games
+from kerasrl.envs.games.game_pool import Games
 from kerasrl.envs.games.remote import RemoteGames
 from kerasrl.envs.games.versus import IN_PLAY, Versus
+from kerasrl.envs.host import Opened, Recipe
 from kerasrl.envs.make import Fallback, make_pool, pool_of, tensor_pool
 from kerasrl.envs.pool import Pool
 from kerasrl.envs.ray import RayVectorEnv
-from kerasrl.envs.server import Opened, Recipe
 from kerasrl.envs.tensor_env import TensorEnv, is_tensor_env
+from kerasrl.envs.worker_group import WorkerGroup, maker_of
+from kerasrl.envs.worker_pool import WorkerPool
 from kerasrl.envs.workers import Worker
 
 
@@ -94,6 +94,6 @@ def _open(
     make = maker_of(env, max_steps)
     if not workers:
         return make_pool(make, fallback, num_envs, default_num_envs, max_steps, default_copies)
-    crew = Crew(Worker, Recipe(make, num_envs or max(default_num_envs, workers), fallback, max_steps), workers)
-    opened = crew.start()
-    return ActorPool(crew, opened) if isinstance(opened, Opened) else RemoteGames(crew, opened)
+    group = WorkerGroup(Worker, Recipe(make, num_envs or max(default_num_envs, workers), fallback, max_steps), workers)
+    opened = group.start()
+    return WorkerPool(group, opened) if isinstance(opened, Opened) else RemoteGames(group, opened)

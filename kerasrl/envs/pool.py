@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from kerasrl.envs.access import Errand
-from kerasrl.envs.claims import Claim, close_unclaimed
+from kerasrl.envs.access import EnvCall
 from kerasrl.envs.environment import Env, Info
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import Interface
+from kerasrl.envs.leases import EnvLease, close_unleased
 from kerasrl.envs.masks import Source, refuse_unread_mask
+from kerasrl.spaces.observations import Observation
+from kerasrl.spaces.spec import Spec
 
 # Which environments the rows of a step belong to: all of them in lockstep, or an array of indices.
 Ids = slice | np.ndarray
@@ -27,13 +27,13 @@ class End:
 
     row: int
     terminated: bool
-    frame: Frame
+    frame: Observation
     info: dict[str, Any]
     state: np.ndarray | None = None
 
 
 @dataclass(slots=True)
-class Step:
+class TimeStep:
     """One step of some environments. Its arrays are good until the pool's next `send`.
 
     Attributes:
@@ -42,7 +42,7 @@ class Step:
         info: Gives the info of a row.
     """
 
-    frame: Frame
+    frame: Observation
     reward: np.ndarray
     ends: Sequence[End]
     info: Callable[[int], dict[str, Any]]
@@ -62,7 +62,7 @@ class Pool:
         time_limited: Whether episodes are known to end.
     """
 
-    interface: Interface
+    interface: Spec
     num_envs: int
     use_masks = True
     masked = False
@@ -71,7 +71,7 @@ class Pool:
     info_keys: Sequence[str] | None = None
     step_keys: Sequence[str] = ()
 
-    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
+    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Observation:
         """Starts new episodes, environment `i` with `seed + i`.
 
         A pool of one environment seeds each later episode from `later_seeds`, where it can.
@@ -81,16 +81,16 @@ class Pool:
     def send(self, ids: Ids, actions: np.ndarray) -> None:
         self._actions = actions
 
-    def recv(self) -> Step:
+    def recv(self) -> TimeStep:
         return self.step(self._actions)
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: np.ndarray) -> TimeStep:
         raise NotImplementedError
 
     def count_objects(self) -> int:
         return self.num_envs
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
         raise NotImplementedError
 
     def was_disturbed(self) -> bool:
@@ -120,27 +120,27 @@ class Pool:
 class ObjectPool(Pool):
     """A pool of environment objects in this process, which another pool may borrow."""
 
-    def __init__(self, envs: Sequence[Env], interface: Interface, owned: bool) -> None:
+    def __init__(self, envs: Sequence[Env], interface: Spec, owned: bool) -> None:
         self.interface = interface
-        self._claim, self._owned = Claim(envs), envs if owned else ()
+        self._lease, self._owned = EnvLease(envs), envs if owned else ()
 
     def was_disturbed(self) -> bool:
-        return self._claim.disturbed
+        return self._lease.disturbed
 
     def close(self) -> None:
-        self._claim.release()
-        close_unclaimed(self._owned)
+        self._lease.release()
+        close_unleased(self._owned)
 
     def _take_turn(self, seed: int) -> None:
         """The first thing that `reset` does."""
-        self._claim.take_turn()
+        self._lease.take_turn()
         self._seed, self._first_step = seed, True
         self._seen_keys: set[str] = set()
 
-    def _start_over(self, later_seeds: Iterable[int] | None = None) -> Step:
+    def _start_over(self, later_seeds: Iterable[int] | None = None) -> TimeStep:
         # Seeded, or each such episode would follow from the borrower's seed, which may always be the same.
         frame = self.reset(int(np.random.default_rng(self._seed).integers(2**30)), later_seeds)
-        return Step(frame, np.zeros(self.num_envs), (), lambda row: {}, np.zeros(self.num_envs, bool))
+        return TimeStep(frame, np.zeros(self.num_envs), (), lambda row: {}, np.zeros(self.num_envs, bool))
 
     def _look_for_unread_mask(self, env: object, info: Info, rows: int = 0) -> None:
         if self._unmasked:

@@ -15,13 +15,12 @@ from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-# Not `from kerasrl import _checks`, which would load Keras in an actor.
 from kerasrl._checks import count, require
-from kerasrl.envs.actors import ActorPool
-from kerasrl.envs.crew import Actor, ActorFailed, Crew, maker_of
 from kerasrl.envs.environment import Info
-from kerasrl.envs.observations import BadValue
-from kerasrl.envs.server import Answer, Call, Opened, Recipe, encode
+from kerasrl.envs.host import Answer, Call, Opened, Recipe, encode
+from kerasrl.envs.worker_group import WorkerFailed, WorkerGroup, WorkerHandle, maker_of
+from kerasrl.envs.worker_pool import WorkerPool
+from kerasrl.spaces.observations import BadValue
 
 # How long an actor has to finish a step that nobody wants any more, or to close its environments.
 _GRACE_SECONDS = 5.0
@@ -68,8 +67,8 @@ class RayVectorEnv(VectorEnv):
         # Which environments the next step resets. None until there are episodes to go on with.
         self._ended: np.ndarray | None = None
         # Under a vector wrapper, this is where an agent finds the masks.
-        self._pool.crew.request(0, "has_mask_method")
-        if self._pool.crew.result(0):
+        self._pool.group.request(0, "has_mask_method")
+        if self._pool.group.result(0):
             self.action_masks = lambda: self._pool.call([Call("action_masks")] * self.num_envs)
 
     def reset(
@@ -111,10 +110,10 @@ class RayVectorEnv(VectorEnv):
     def close_extras(self, **kwargs: object) -> None:
         """Closes the environments and ends the actors. The cluster, and the connection to it, stay."""
         with contextlib.suppress(ConnectionError):
-            self._pool.drain(self._pool.crew.busy)
-        self._pool.crew.stop()
+            self._pool.drain(self._pool.group.busy)
+        self._pool.group.stop()
 
-    def lend(self, max_steps: int | None) -> ActorPool:
+    def lend(self, max_steps: int | None) -> WorkerPool:
         """The actors, for `fit` or `evaluate` to drive until it closes the pool."""
         self._start_over(max_steps)
         self._pool.lent = True
@@ -140,57 +139,57 @@ class RayVectorEnv(VectorEnv):
         return concatenate(space, observations, empty), merged
 
 
-class _ClusterPool(ActorPool):
+class _ClusterPool(WorkerPool):
     """A pool that outlives each `fit`: `close` only hands it back."""
 
     def __init__(self, recipe: Recipe, workers: int) -> None:
         self.lent = False
-        self.crew = Crew(lambda: _RayActor(_choose_node(self.crew.actors)), recipe, workers)
-        if not isinstance(opened := self.crew.start(), Opened):
-            self.crew.stop()
+        self.group = WorkerGroup(lambda: _RayWorker(_choose_node(self.group.actors)), recipe, workers)
+        if not isinstance(opened := self.group.start(), Opened):
+            self.group.stop()
             raise ValueError("RayVectorEnv holds environments of one player. For a game, pass `workers` to `fit`.")
-        super().__init__(self.crew, opened)
+        super().__init__(self.group, opened)
 
     def close(self) -> None:
         self.lent = False
 
     def revive(self, max_steps: int | None) -> None:
         """Forgets the last user, and replaces the actors that have died or hang since."""
-        everyone = set(range(len(self.crew.actors)))
+        everyone = set(range(len(self.group.actors)))
         self.info_keys, self.step_keys, self.seed_stride = None, (), 0
-        for recipe in self.crew.recipes:
+        for recipe in self.group.recipes:
             recipe.max_steps = max_steps
-        self.drain(self.crew.busy)
-        idle = everyone - self.crew.busy
+        self.drain(self.group.busy)
+        idle = everyone - self.group.busy
         for index in idle:
-            self.crew.request(index, "limit", max_steps)
+            self.group.request(index, "limit", max_steps)
         answers = self.drain(idle)
         lost = sorted(everyone - answers.keys())
         for index in lost:
             warnings.warn(f"Actor {index} is being replaced. It has died or does not answer.", stacklevel=1)
             self.replace(index)
-            self.crew.request(index, "open", self.crew.recipes[index])
-        answers |= {index: self.crew.result(index).time_limited for index in lost}
+            self.group.request(index, "open", self.group.recipes[index])
+        answers |= {index: self.group.result(index).time_limited for index in lost}
         self.time_limited = bool(answers[0])
 
     def drain(self, indices: Iterable[int]) -> dict[int, object]:
         """The results of those actors that succeed soon. Those that do not answer stay busy."""
-        waiting, answers = {self.crew.actors[index]: index for index in indices}, {}
+        waiting, answers = {self.group.actors[index]: index for index in indices}, {}
         deadline = time.monotonic() + _GRACE_SECONDS
         while waiting and (left := deadline - time.monotonic()) > 0:
-            for index in map(waiting.pop, self.crew.actors[0].wait(list(waiting), left)):
-                with contextlib.suppress(ActorFailed, BadValue):
-                    answers[index] = self.crew.result(index)
+            for index in map(waiting.pop, self.group.actors[0].wait(list(waiting), left)):
+                with contextlib.suppress(WorkerFailed, BadValue):
+                    answers[index] = self.group.result(index)
         return answers
 
     def call(self, calls: Sequence[Call]) -> list[Any]:
         """Calls one method of each environment."""
-        for index, span in enumerate(self.crew.spans):
-            self.crew.request(index, "call", [calls[row] for row in span])
-        return [result for index in range(len(self.crew.spans)) for result in self.crew.result(index)]
+        for index, span in enumerate(self.group.spans):
+            self.group.request(index, "call", [calls[row] for row in span])
+        return [result for index in range(len(self.group.spans)) for result in self.group.result(index)]
 
 
-class _RayActor(Actor):
+class _RayWorker(WorkerHandle):
     def __init__(self, node: str | None) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -213,7 +212,7 @@ class _RayActor(Actor):
         except ray.exceptions.GetTimeoutError:
             return None
         except ray.exceptions.RayError as error:
-            raise ActorFailed(str(error)) from None
+            raise WorkerFailed(str(error)) from None
 
     def started(self) -> bool:
         ray = _connected_ray()
@@ -242,9 +241,9 @@ class _RayActor(Actor):
         return [actor for actor in actors if actor.reply in found]
 
 
-def _choose_node(known: Sequence[Actor]) -> str | None:
+def _choose_node(known: Sequence[WorkerHandle]) -> str | None:
     """The node with the fewest actors for each CPU. Ray's own spreading goes by reservations, so it is uneven."""
-    actors = [actor for actor in known if isinstance(actor, _RayActor)]
+    actors = [actor for actor in known if isinstance(actor, _RayWorker)]
     nodes = [node for node in _connected_ray().nodes() if node["Alive"] and node["Resources"].get("CPU")]
     cpus = {node["NodeID"]: node["Resources"]["CPU"] for node in nodes}
     load = collections.Counter(actor.node for actor in actors)
@@ -273,7 +272,7 @@ def _host_class() -> type:
                 if spec is None or spec.origin is None:
                     raise ImportError(f"Every node needs kerasrl, and {sys.executable} on this one does not have it.")
                 runpy.run_path(str(pathlib.Path(spec.origin).parent / "envs" / "worker_entry.py"))["defer_package"]()
-            self._server = importlib.import_module("kerasrl.envs.server").Server()
+            self._server = importlib.import_module("kerasrl.envs.host").EnvHost()
 
         def greet(self) -> bool:
             return True

@@ -2,15 +2,15 @@
 
 from gymnasium import Space
 
-from kerasrl.envs.interface import Interface
-from kerasrl.envs.observations import BadValue, Observations
-from kerasrl.envs.spaces import Config, from_config, to_config
+from kerasrl.spaces.config import Config, from_config, to_config
+from kerasrl.spaces.observations import BadValue, ObservationLayout
+from kerasrl.spaces.spec import Spec
 
 
 class SpaceWatch:
     """Holds an environment to the spaces that it had when it was opened. Those of `interface` are always right."""
 
-    def __init__(self, observation_space: object, action_space: object, interface: Interface | None = None) -> None:
+    def __init__(self, observation_space: object, action_space: object, interface: Spec | None = None) -> None:
         self._observation_space, self._action_space = observation_space, action_space
         self._observations, self._actions = [_config(observation_space)], [_config(action_space)]
         if interface is not None:
@@ -53,4 +53,4 @@ def _require_match(kind: str, known: list[Config | None], config: Config | None,
 
 
 def _matches(kind: str, old: Space, new: Space) -> bool:
-    return old == new if kind == "action" else Observations(old).matches(Observations(new))
+    return old == new if kind == "action" else ObservationLayout(old).matches(ObservationLayout(new))

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kerasrl.envs.access import Errand
-from kerasrl.envs.actors import ActorPool
-from kerasrl.envs.crew import ActorFailed
-from kerasrl.envs.pool import Ids, Step
-from kerasrl.envs.server import Reply
+from kerasrl.envs.access import EnvCall
+from kerasrl.envs.host import Reply
+from kerasrl.envs.pool import Ids, TimeStep
+from kerasrl.envs.worker_group import WorkerFailed
+from kerasrl.envs.worker_pool import WorkerPool
 
 _POLL_SECONDS = 0.1
 # A new actor may have a simulator to load.
@@ -31,51 +31,51 @@ class Supervisor:
         restarts: How many actors have been replaced.
     """
 
-    def __init__(self, pool: ActorPool, timeout: float, rng: np.random.Generator) -> None:
+    def __init__(self, pool: WorkerPool, timeout: float, rng: np.random.Generator) -> None:
         self._pool, self.timeout, self._rng = pool, timeout, rng
         self._deadlines: dict[int, float] = {}
-        self._steps, self._failures = [0] * len(pool.crew.actors), [0] * len(pool.crew.actors)
-        self._failed_starts = [0] * len(pool.crew.actors)
+        self._steps, self._failures = [0] * len(pool.group.actors), [0] * len(pool.group.actors)
+        self._failed_starts = [0] * len(pool.group.actors)
         self.restarts = 0
-        # The main thread runs errands while another one steps. Replies that it had to wait for are kept.
+        # The main thread runs calls while another one steps. Replies that it had to wait for are kept.
         self._lock, self._replies = threading.Lock(), dict[int, Reply]()
 
     def send(self, ids: Ids, actions: np.ndarray) -> None:
         with self._lock:
             self._pool.send(ids, actions)
-            for index in self._pool.crew.busy - self._deadlines.keys():
+            for index in self._pool.group.busy - self._deadlines.keys():
                 self._deadlines[index] = time.monotonic() + self.timeout
 
-    def recv(self) -> Step | None:
+    def recv(self) -> TimeStep | None:
         pool = self._pool
         with self._lock:
             if not self._replies:
                 self._poll()
             replies, self._replies = self._replies, {}
-        return pool.merge(replies, np.concatenate([pool.crew.spans[index] for index in replies])) if replies else None
+        return pool.merge(replies, np.concatenate([pool.group.spans[index] for index in replies])) if replies else None
 
     def count_objects(self) -> int:
         return self._pool.num_envs
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
         with self._lock:
-            while self._pool.crew.busy:
+            while self._pool.group.busy:
                 self._poll()
-            return self._pool.run_errands(errands)
+            return self._pool.run_calls(calls)
 
     def _poll(self) -> None:
         pool, replies = self._pool, self._replies
-        waiting = {index: pool.crew.actors[index] for index in sorted(pool.crew.busy)}
+        waiting = {index: pool.group.actors[index] for index in sorted(pool.group.busy)}
         now = time.monotonic()
-        ready = pool.crew.actors[0].wait(list(waiting.values()), _POLL_SECONDS)
+        ready = pool.group.actors[0].wait(list(waiting.values()), _POLL_SECONDS)
         for index, actor in waiting.items():
             if actor in ready:
                 try:
-                    replies[index] = pool.crew.result(index)
-                except ActorFailed as error:
+                    replies[index] = pool.group.result(index)
+                except WorkerFailed as error:
                     self._replace(index, str(error))
                 else:
-                    self._steps[index] += len(pool.crew.spans[index])
+                    self._steps[index] += len(pool.group.spans[index])
                     del self._deadlines[index]
             elif now > self._deadlines[index]:
                 late = f"Actor {index} did not answer within `actor_timeout`, {self.timeout:g} seconds."
@@ -83,18 +83,18 @@ class Supervisor:
 
     def _replace(self, index: int, reason: str) -> None:
         pool = self._pool
-        if pool.crew.actors[index].started():
+        if pool.group.actors[index].started():
             self._failed_starts[index] = 0
             self._failures[index] = 1 + (self._failures[index] if self._steps[index] < _HEALTHY_STEPS else 0)
         else:
             self._failed_starts[index] += 1
         if self._failures[index] >= _MAX_FAILURES:
-            raise ActorFailed(f"Actor {index} failed {_MAX_FAILURES} times in a row. The last time: {reason}")
+            raise WorkerFailed(f"Actor {index} failed {_MAX_FAILURES} times in a row. The last time: {reason}")
         if self._failed_starts[index] >= _MAX_FAILED_STARTS:
-            raise ActorFailed(f"Actor {index} did not start {_MAX_FAILED_STARTS} times in a row. {reason}")
+            raise WorkerFailed(f"Actor {index} did not start {_MAX_FAILED_STARTS} times in a row. {reason}")
         warnings.warn(f"Actor {index} is being replaced. {reason}", stacklevel=1)
         pool.replace(index)
-        pool.crew.request(index, "reset", int(self._rng.integers(2**30)), pool.use_masks, pool.crew.recipes[index])
+        pool.group.request(index, "reset", int(self._rng.integers(2**30)), pool.use_masks, pool.group.recipes[index])
         self._deadlines[index] = time.monotonic() + max(self.timeout, _START_SECONDS)
         self._steps[index] = 0
         self.restarts += 1

@@ -12,15 +12,14 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.vector import TransformAction, TransformObservation
 
 from kerasrl.envs import vector_infos
-from kerasrl.envs.access import Errand, run_here
-from kerasrl.envs.actions import copy_of
+from kerasrl.envs.access import EnvCall, run_here
 from kerasrl.envs.environment import Env, Info, layers, vector_size
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import Interface, as_rewards
 from kerasrl.envs.masks import missing_mask, read_masks, remote_stand_in
-from kerasrl.envs.observations import BadValue
-from kerasrl.envs.pool import End, ObjectPool, Step
+from kerasrl.envs.pool import End, ObjectPool, TimeStep
 from kerasrl.envs.space_watch import SpaceWatch, spaces_of
+from kerasrl.spaces.actions import copy_of
+from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.spec import Spec, as_rewards
 
 # Asking the members for their spaces is slow, so it follows only the first few autoresets, and then one in so many.
 _FIRST_CHECKS, _CHECK_PERIOD = 8, 64
@@ -36,7 +35,7 @@ class _CopiesFinal(gymnasium.Wrapper):
 
 
 class VectorPool(ObjectPool):
-    def __init__(self, env: Env, interface: Interface, max_steps: int | None, owned: bool) -> None:
+    def __init__(self, env: Env, interface: Spec, max_steps: int | None, owned: bool) -> None:
         self.env, self.num_envs = env, vector_size(env)
         self.time_limited, self._max_steps = bool(max_steps), max_steps
         self._base = base = getattr(env, "unwrapped", env)
@@ -62,10 +61,10 @@ class VectorPool(ObjectPool):
             self._singles, base.envs = base.envs, list(map(_CopiesFinal, base.envs))
         # Truncations whose final observation was the next episode's first, or None once one was not.
         self._echoes: int | None = 0 if isinstance(base, AsyncVectorEnv) else None
-        self._acted_on: Frame | None = None
+        self._acted_on: Observation | None = None
         self._autoresets = 0
 
-    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
+    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Observation:
         self._take_turn(seed)
         observation, info = self._reset(seed=seed)
         self._check_spaces()
@@ -80,8 +79,8 @@ class VectorPool(ObjectPool):
         self.interface.check(frame)
         return self._remembered(frame)
 
-    def step(self, actions: np.ndarray) -> Step:
-        if self._claim.disturbed:
+    def step(self, actions: np.ndarray) -> TimeStep:
+        if self._lease.disturbed:
             return self._start_over()
         with self._blaming_spaces():
             observation, reward, terminated, truncated, info = self.env.step(
@@ -129,20 +128,20 @@ class VectorPool(ObjectPool):
             fresh = self._frame(first, first_info, manual)
             self.interface.check(fresh, manual)
             frame.write(manual, fresh.at(manual))
-        return Step(self._remembered(frame), reward, ends, lambda row: vector_infos.row_info(info, row), valid)
+        return TimeStep(self._remembered(frame), reward, ends, lambda row: vector_infos.row_info(info, row), valid)
 
     def count_objects(self) -> int:
         return 1 if self._stock is None else self.num_envs
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
         if not isinstance(self._stock, AsyncVectorEnv):
-            return run_here([self.env] if self._stock is None else self._stock.envs, errands)
-        verb, name, arguments, keywords = errands[0]
+            return run_here([self.env] if self._stock is None else self._stock.envs, calls)
+        verb, name, arguments, keywords = calls[0]
         # An error in one of its workers would end them all.
         if not all(self._stock.call("has_wrapper_attr", name)):
             raise AttributeError(f"The environments and their wrappers have no attribute `{name}`.")
         if verb == "set":
-            self._stock.set_attr(name, [errand.arguments[0] for errand in errands])
+            self._stock.set_attr(name, [call.arguments[0] for call in calls])
             return []
         return list(self._stock.call(name, *arguments, **keywords))
 
@@ -206,13 +205,13 @@ class VectorPool(ObjectPool):
                 error.add_note("If `reset` changes the environment's spaces, set them in `__init__` instead.")
             raise
 
-    def _remembered(self, frame: Frame) -> Frame:
+    def _remembered(self, frame: Observation) -> Observation:
         if self._echoes is not None and self._mode is AutoresetMode.SAME_STEP:
             self._acted_on = frame.copy()
         return frame
 
-    def _watch_for_echoes(self, final: Frame, frame: Frame, row: int) -> None:
-        def is_final(other: Frame) -> bool:
+    def _watch_for_echoes(self, final: Observation, frame: Observation, row: int) -> None:
+        def is_final(other: Observation) -> bool:
             return all(np.array_equal(last[0], rows[row]) for last, rows in zip(final.leaves, other.leaves))
 
         # An observation that stands still shows nothing.
@@ -227,7 +226,7 @@ class VectorPool(ObjectPool):
                 row,
             )
 
-    def _frame(self, observation: Any, info: Info, live: np.ndarray) -> Frame:
+    def _frame(self, observation: Any, info: Info, live: np.ndarray) -> Observation:
         mask: Any = None
         if self._source == "observation":
             mask = observation["action_mask"]
@@ -245,7 +244,7 @@ class VectorPool(ObjectPool):
                 mask[row] = self.interface.actions.convert_mask(own)
         return self.interface.frame(observation, mask, self.num_envs)
 
-    def _final(self, info: Info, row: int) -> tuple[Frame, dict[str, object]]:
+    def _final(self, info: Info, row: int) -> tuple[Observation, dict[str, object]]:
         """The last frame and info of an episode that the environment reset in the same step."""
         observation, final_info = vector_infos.final_observation(info, row), vector_infos.final_info(info, row)
         if observation is None:

@@ -10,50 +10,26 @@ import signal
 import socket
 import sys
 from pathlib import Path
-from types import ModuleType
-
-
-class DeferredPackage(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Stands in for `kerasrl` until something asks for one of its names, or for a module outside `envs`."""
-
-    def __init__(self) -> None:
-        path = Path(__file__).parent.parent / "__init__.py"
-        spec = importlib.util.spec_from_file_location("kerasrl", path)
-        assert spec is not None and spec.loader is not None
-        self._loader, self._package = spec.loader, importlib.util.module_from_spec(spec)
-
-    def install(self) -> None:
-        sys.modules["kerasrl"] = self._package
-        importlib.import_module("kerasrl.envs")
-        vars(self._package)["__getattr__"] = self._attribute
-        sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
-        # Unpickling an agent imports its module, which works only in the order that the package sets.
-        if name.startswith("kerasrl.") and not name.startswith("kerasrl.envs."):
-            return importlib.machinery.ModuleSpec(name, self)
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        """Puts the real module in the place of this empty one."""
-        del sys.modules[module.__name__]
-        self._load()
-        importlib.import_module(module.__name__)
-
-    def _attribute(self, name: str) -> object:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self._load()
-        return getattr(self._package, name)
-
-    def _load(self) -> None:
-        sys.meta_path.remove(self)
-        del vars(self._package)["__getattr__"]
-        self._loader.exec_module(self._package)
 
 
 def defer_package() -> None:
-    DeferredPackage().install()
+    """Lets modules of `kerasrl` be imported, and runs its `__init__.py` only when one of its names is asked for."""
+    folder = Path(__file__).parent.parent
+    spec = importlib.util.spec_from_file_location("kerasrl", folder / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    loader = spec.loader
+    package = sys.modules["kerasrl"] = importlib.util.module_from_spec(spec)
+
+    def load(name: str) -> object:
+        if name.startswith("_") and name != "__version__":
+            raise AttributeError(name)
+        if (folder / name).is_dir():
+            return importlib.import_module(f"kerasrl.{name}")
+        del package.__getattr__
+        loader.exec_module(package)
+        return getattr(package, name)
+
+    vars(package)["__getattr__"] = load
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from kerasrl.envs.server import Server
+from kerasrl.envs.host import EnvHost
 
 _POLL_SECONDS = 0.2
 # With the learner gone: how long a step has to give way, and how long the environments have to close.
@@ -35,7 +35,7 @@ class _Terminated(BaseException):
     """Unwinds whatever the worker was doing."""
 
 
-class WorkerLoop(Server):
+class WorkerLoop(EnvHost):
     def __init__(self, learner: int, parent: int) -> None:
         super().__init__()
         self._learner, self._parent = learner, parent

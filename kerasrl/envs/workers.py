@@ -21,17 +21,17 @@ from typing import Self
 
 import numpy as np
 
-from kerasrl.envs.crew import Actor, ActorFailed
-from kerasrl.envs.interface import Interface
-from kerasrl.envs.server import Answer, encode
+from kerasrl.envs.host import Answer, encode
+from kerasrl.envs.worker_group import WorkerFailed, WorkerHandle
 from kerasrl.envs.worker_loop import ArrayLayout, map_frame
+from kerasrl.spaces.spec import Spec
 
 _ENTRY = Path(__file__).with_name("worker_entry.py")
 # How long a worker has to close its environments: when it was idle, and when it had to be interrupted.
 _CLOSING_SECONDS, _INTERRUPTED_SECONDS = 5, 2
 
 
-class Worker(Actor):
+class Worker(WorkerHandle):
     def __init__(self) -> None:
         key = secrets.token_bytes(32)
         with socket.create_server(("127.0.0.1", 0)) as server:
@@ -64,9 +64,9 @@ class Worker(Actor):
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_CLOSING_SECONDS)
-            raise ActorFailed(f"Its process ended with exit code {self._process.returncode}.") from None
+            raise WorkerFailed(f"Its process ended with exit code {self._process.returncode}.") from None
 
-    def share(self, interface: Interface, rows: int) -> list[np.ndarray] | None:
+    def share(self, interface: Spec, rows: int) -> list[np.ndarray] | None:
         if not any(leaf.is_image for leaf in interface.leaves):
             return None
         arrays = interface.zeros((rows,), interface.actions.mask_width > 0).arrays
@@ -103,7 +103,7 @@ class Worker(Actor):
                 # Nothing is unpickled from a peer that does not know the key.
                 multiprocessing.connection.deliver_challenge(connection, key)
                 return connection
-        raise ActorFailed(f"A worker ended with exit code {self._process.returncode} as it started.")
+        raise WorkerFailed(f"A worker ended with exit code {self._process.returncode} as it started.")
 
     def _kill(self) -> None:
         self._process.kill()

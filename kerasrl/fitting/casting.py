@@ -12,9 +12,9 @@ from kerasrl.envs.games.opponents import Chooser, opponent_for
 from kerasrl.envs.games.roster import Roster, member_for
 from kerasrl.envs.games.versus import OUTCOME_KEYS, SelfPlay, require_duel
 from kerasrl.envs.infos import InfoKeys
-from kerasrl.envs.interface import Interface
 from kerasrl.envs.open import Contest
 from kerasrl.fitting.parts import ALONE, Cast, Member, Parts
+from kerasrl.spaces.spec import Spec
 
 _OPPONENT = "opponent"
 _MEMBER_KEYS = ("episode_return", "episode_length", "reward_per_step")
@@ -85,7 +85,7 @@ class Casting:
         present = [] if past.copies else [past.present()]
         return PastChooser(policy, lambda: past.copies or present, self.seats(_OPPONENT), rng)
 
-    def _interface(self, name: str) -> Interface:
+    def _interface(self, name: str) -> Spec:
         return self.games.roster.interfaces[self._lineups[0].index(name)]
 
     def _build(self, name: str, member: Member, source: str, trains: bool) -> Parts:
@@ -93,7 +93,7 @@ class Casting:
         if member.has_central_critic and (trains or not member.is_built):
             self.games.set_rules(Rules(use_masks=False, central=True))
             central = spaces.Box(-np.inf, np.inf, (self.games.central_size(),), np.float32)
-            interface = Interface(interface.observations.space, interface.actions.space, central)
+            interface = Spec(interface.observations.space, interface.actions.space, central)
         player = self.games.roster.names[self._lineups[0].index(name)]
         return member.builder.build_for(interface, f"{player} in {source}")
 

@@ -10,17 +10,17 @@ from keras.callbacks import Callback
 from kerasrl.acting.collector import Episode
 from kerasrl.acting.tensor_collector import Players, Record
 from kerasrl.envs.infos import Tally, of_every_step
-from kerasrl.envs.observations import BadValue
-from kerasrl.envs.tensor.pool import TensorPool
+from kerasrl.envs.tensor.tensor_pool import TensorPool
+from kerasrl.experience.hindsight import HindsightReplayBuffer
+from kerasrl.experience.prioritized import PrioritizedReplayBuffer
+from kerasrl.experience.replay import ReplayBuffer
 from kerasrl.fitting.compiled_call import CompiledCall, Inputs
 from kerasrl.fitting.interrupts import Interrupts
 from kerasrl.fitting.logs import warn_of_missing
 from kerasrl.fitting.loops import Cycle, Listeners, Loop
 from kerasrl.fitting.parts import Parts
 from kerasrl.learning.replays import ReplayMemory
-from kerasrl.memory.hindsight import HindsightReplayBuffer
-from kerasrl.memory.prioritized import PrioritizedReplayBuffer
-from kerasrl.memory.replay import ReplayBuffer
+from kerasrl.spaces.observations import BadValue
 
 # With nothing to wait for, nothing lags or is replaced.
 _UNROLL_KEYS = ("policy_lag", "inference_batch_size", "actor_restarts")

@@ -15,8 +15,9 @@ from kerasrl.envs.games.versus import Versus
 from kerasrl.envs.make import is_instance
 from kerasrl.envs.open import Contest, open_pool
 from kerasrl.envs.pool import Pool
-from kerasrl.envs.tensor.pool import TensorPool
+from kerasrl.envs.tensor.tensor_pool import TensorPool
 from kerasrl.envs.tensor_env import is_tensor_env
+from kerasrl.experience.hindsight import HindsightReplayBuffer
 from kerasrl.fitting import backup
 from kerasrl.fitting.budget import Budget, check_budget
 from kerasrl.fitting.casting import Casting
@@ -32,7 +33,6 @@ from kerasrl.fitting.progress import check_verbose
 from kerasrl.fitting.scorers import Setup, open_scorer
 from kerasrl.fitting.unrolls import UnrollLoop
 from kerasrl.learning.replays import ReplayMemory
-from kerasrl.memory.hindsight import HindsightReplayBuffer
 from kerasrl.saving.checkpoint import RunFiles
 
 

@@ -10,12 +10,12 @@ from keras.callbacks import BackupAndRestore
 
 from kerasrl import _checks
 from kerasrl.acting.demonstrations import read_demonstrations, split
+from kerasrl.experience.demonstrations import Demonstrations
 from kerasrl.fitting import backup, monitors
 from kerasrl.fitting.hooks import Hooks, as_list
 from kerasrl.fitting.parts import Parts
 from kerasrl.fitting.progress import Progress, check_verbose
 from kerasrl.learning.cloning import Cloner, CloningPlan
-from kerasrl.memory.demonstrations import Demonstrations
 from kerasrl.saving.checkpoint import RunFiles
 
 

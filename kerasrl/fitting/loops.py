@@ -11,12 +11,12 @@ from kerasrl.acting.collector import Collector, Episode, Hook
 from kerasrl.envs.access import Reachable
 from kerasrl.envs.infos import InfoKeys
 from kerasrl.envs.pool import Pool
+from kerasrl.experience.segment import Segment
 from kerasrl.fitting.interrupts import Interrupts
 from kerasrl.fitting.parts import ALONE, Parts
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.replays import ReplayMemory
 from kerasrl.learning.updates import Report
-from kerasrl.memory.segment import Segment
 
 _OFFLINE_CYCLE = 32
 

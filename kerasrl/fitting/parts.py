@@ -7,15 +7,15 @@ from typing import NamedTuple
 import keras
 
 from kerasrl.acting.policy import Policy
-from kerasrl.envs.interface import Interface
 from kerasrl.envs.make import Fallback
+from kerasrl.experience.past import PastSelves
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.learner import Learner
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory
 from kerasrl.learning.rehearsal import Rehearsal
 from kerasrl.learning.scaling import Scaling
-from kerasrl.memory.past import PastSelves
+from kerasrl.spaces.spec import Spec
 
 # The name of an agent that is in no team.
 ALONE = ""
@@ -45,7 +45,7 @@ class Builder(NamedTuple):
     """
 
     spaces: Callable[[], Fallback]
-    build_for: Callable[[Interface, str], Parts]
+    build_for: Callable[[Spec, str], Parts]
 
 
 class Member(NamedTuple):

@@ -13,7 +13,7 @@ from kerasrl.envs.infos import InfoKeys
 from kerasrl.envs.local import LocalPool
 from kerasrl.envs.open import Contest, open_pool
 from kerasrl.envs.pool import Pool
-from kerasrl.envs.tensor.pool import TensorPool
+from kerasrl.envs.tensor.tensor_pool import TensorPool
 from kerasrl.fitting.casting import Casting
 from kerasrl.fitting.parts import Cast, Parts
 

@@ -16,15 +16,15 @@ import numpy as np
 
 from kerasrl.acting.collector import Collector, Hook
 from kerasrl.acting.policy import Mode
-from kerasrl.envs.access import Errand
-from kerasrl.envs.actors import ActorPool
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.pool import ALL, Ids, Pool, Step
+from kerasrl.envs.access import EnvCall
+from kerasrl.envs.pool import ALL, Ids, Pool, TimeStep
 from kerasrl.envs.supervisor import Supervisor
+from kerasrl.envs.worker_pool import WorkerPool
+from kerasrl.experience.segment import Final, Segment
 from kerasrl.fitting.interrupts import Interrupts
 from kerasrl.fitting.loops import Cycle, LockstepLoop
 from kerasrl.fitting.parts import Parts
-from kerasrl.memory.segment import Final, Segment
+from kerasrl.spaces.observations import Observation
 
 # Batches that may wait for the learner. Beyond them actors wait, which bounds memory and policy lag.
 _QUEUE_LENGTH = 1
@@ -35,7 +35,7 @@ class _Source(Protocol):
 
     def send(self, ids: Ids, actions: np.ndarray) -> None: ...
 
-    def recv(self) -> Step | None: ...
+    def recv(self) -> TimeStep | None: ...
 
 
 class Unroller:
@@ -54,7 +54,7 @@ class Unroller:
         self._batch, self._filled = self._new_batch(), 0
         self._times = np.zeros(pool.num_envs, int)
         self._finals: list[list[Final]] = [[] for _ in self._everyone]
-        self._due: tuple[Ids, Frame] | None = ALL, collector.frame
+        self._due: tuple[Ids, Observation] | None = ALL, collector.frame
         self._lock = threading.Lock()
         self.batches: collections.deque[Segment] = collections.deque()
         self.calls = self.rows = 0
@@ -78,7 +78,7 @@ class Unroller:
             if step is not None:
                 self._record(step)
 
-    def _act(self, ids: Ids, frame: Frame) -> None:
+    def _act(self, ids: Ids, frame: Observation) -> None:
         unrolls, explorer, at = self._open, self._collector.explorer, (self._times[ids], self._everyone[ids])
         self._write(at, frame)
         with self._lock:
@@ -87,7 +87,7 @@ class Unroller:
         self.calls, self.rows = self.calls + 1, self.rows + len(action)
         self._source.send(ids, self._collector.pool.interface.actions.to_env(action))
 
-    def _record(self, step: Step) -> None:
+    def _record(self, step: TimeStep) -> None:
         collector, unrolls = self._collector, self._open
         columns = self._everyone[step.ids]
         times = self._times[columns]
@@ -109,7 +109,7 @@ class Unroller:
             for column in columns[full].tolist():
                 self._close(column)
 
-    def _write(self, at: tuple[np.ndarray, np.ndarray], frame: Frame) -> None:
+    def _write(self, at: tuple[np.ndarray, np.ndarray], frame: Observation) -> None:
         self._open.frames.write(at, frame)
         if self._open.states is not None and (state := self._collector.explorer.state) is not None:
             self._open.states[at] = state[at[1]]
@@ -151,8 +151,8 @@ class UnrollLoop(LockstepLoop):
     def count_objects(self) -> int:
         return self._collector.pool.count_objects()
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
-        return (self._supervisor or self._collector.pool).run_errands(errands)
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
+        return (self._supervisor or self._collector.pool).run_calls(calls)
 
     def cycle(self, interrupts: Interrupts, left: int) -> Cycle:
         pool = self._collector.pool
@@ -210,7 +210,7 @@ class UnrollLoop(LockstepLoop):
 
     def _start(self) -> Unroller:
         collector, pool = self._collector, self._collector.pool
-        if isinstance(pool, ActorPool):
+        if isinstance(pool, WorkerPool):
             # The thread draws from a stream of its own, so that a checkpoint never sees one half advanced.
             collector.explorer.rng = rng = np.random.default_rng(self._clock.rng.integers(2**62))
             self._supervisor = Supervisor(pool, self._actor_timeout(), rng)

@@ -9,11 +9,11 @@ from keras import ops
 
 from kerasrl import backend
 from kerasrl._types import Batch, Logs, Nest, Tensor
+from kerasrl.experience.demonstrations import Demonstrations
 from kerasrl.learning.clock import Time
 from kerasrl.learning.learner import Learner
 from kerasrl.learning.scaling import Scaling
 from kerasrl.learning.sequences import restarted
-from kerasrl.memory.demonstrations import Demonstrations
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution, weighted_mean
 

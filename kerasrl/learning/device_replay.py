@@ -10,10 +10,10 @@ from keras import ops
 from kerasrl import backend
 from kerasrl._types import Batch, Tensor
 from kerasrl.backend.nests import arrays_of, filled, outline
-from kerasrl.envs.frame import Frame
-from kerasrl.memory.limits import require_memory
-from kerasrl.memory.segment import Transitions, new_streams
-from kerasrl.memory.store import Store
+from kerasrl.experience.limits import require_memory
+from kerasrl.experience.segment import Transitions, new_streams
+from kerasrl.experience.storage import Store
+from kerasrl.spaces.observations import Observation
 
 
 class Steps(NamedTuple):
@@ -23,8 +23,8 @@ class Steps(NamedTuple):
         link: The slot of the step that follows, or -1.
     """
 
-    frame: Frame
-    next_frame: Frame
+    frame: Observation
+    next_frame: Observation
     action: Tensor
     reward: Tensor
     terminated: Tensor

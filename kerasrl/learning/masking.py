@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kerasrl._types import Nest
-from kerasrl.envs.interface import Interface
+from kerasrl.spaces.spec import Spec
 
 
 class Masking:
@@ -17,7 +17,7 @@ class Masking:
         used: Whether training has had masks. None before it has seen a step.
     """
 
-    def __init__(self, interface: Interface, wish: Callable[[], bool | str]) -> None:
+    def __init__(self, interface: Spec, wish: Callable[[], bool | str]) -> None:
         self._interface, self._wish = interface, wish
         self.used: bool | None = None
 

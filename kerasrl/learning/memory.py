@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from kerasrl.envs.frame import Frame
+from kerasrl.experience.segment import Final, Segment, StepSpec, Transitions
 from kerasrl.learning.updates import Report
-from kerasrl.memory.segment import Final, Segment, Spec, Transitions
+from kerasrl.spaces.observations import Observation
 
 
 class OwnStep(NamedTuple):
@@ -49,7 +49,7 @@ class Memory(Protocol):
     def observe(self, step: OwnStep) -> None:
         """Takes a single step."""
 
-    def see_demonstrated(self, frame: Frame) -> None:
+    def see_demonstrated(self, frame: Observation) -> None:
         """Adapts the normaliser to observations that are no steps of the agent's."""
 
     def has_updates_due(self) -> bool: ...
@@ -70,7 +70,7 @@ class Memory(Protocol):
     def set_state(self, state: Mapping[str, Any]) -> None: ...
 
 
-def as_segment(spec: Spec, steps: list[OwnStep]) -> Segment:
+def as_segment(spec: StepSpec, steps: list[OwnStep]) -> Segment:
     """One column of steps. Where the next does not follow from one, that one counts as truncated."""
     first = steps[0].rows
     segment = Segment(spec, len(steps), first.stream, first.frame.masked)

@@ -3,12 +3,12 @@
 from keras import ops
 
 from kerasrl._types import Tensor
-from kerasrl.envs.frame import Frame
 from kerasrl.learning.scaling import Scaling
 from kerasrl.networks.normalizers import Moments
+from kerasrl.spaces.observations import Observation
 
 
-def see_observations(scaling: Scaling, frame: Frame, healthy: Tensor = True) -> None:
+def see_observations(scaling: Scaling, frame: Observation, healthy: Tensor = True) -> None:
     for index, moments in zip(scaling.coder.normalized_leaves, scaling.coder.moments):
         _merge(moments, frame.leaves[index], healthy)
 

@@ -12,11 +12,11 @@ import numpy as np
 from keras import ops
 
 from kerasrl._types import Batch, Nest, Tensor
-from kerasrl.envs.frame import Frame
 from kerasrl.learning.scaling import Scaling
 from kerasrl.learning.updates import BatchAt
 from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
+from kerasrl.spaces.observations import Observation
 
 # By default, sequences have this many steps, or up to twice as many if that divides the rollout.
 SEQUENCE_LENGTH = 16
@@ -31,8 +31,8 @@ class Rollout(NamedTuple):
         resumes: As in `Segment`.
     """
 
-    frames: Frame
-    next_frames: Frame
+    frames: Observation
+    next_frames: Observation
     action: Tensor
     reward: Tensor
     terminated: Tensor

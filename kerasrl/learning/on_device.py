@@ -10,7 +10,6 @@ from keras import ops
 
 from kerasrl import backend
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.frame import Frame
 from kerasrl.learning.clock import Moment
 from kerasrl.learning.device_replay import DeviceReplay, Steps
 from kerasrl.learning.learner import Learner
@@ -20,6 +19,7 @@ from kerasrl.learning.replays import ReplayMemory
 from kerasrl.learning.rollouts import RolloutMemory
 from kerasrl.learning.scaling import Scaling
 from kerasrl.learning.updates import Totals, TrainSteps
+from kerasrl.spaces.observations import Observation
 
 
 class Played(NamedTuple):
@@ -29,8 +29,8 @@ class Played(NamedTuple):
         discounted: Each episode's discounted return so far.
     """
 
-    frames: Frame
-    next_frames: Frame
+    frames: Observation
+    next_frames: Observation
     action: Tensor
     reward: Tensor
     terminated: Tensor
@@ -140,7 +140,7 @@ class DeviceRolloutMemory(DeviceMemory):
         learner: Learner,
         scaling: Scaling,
         copies: int,
-        state_value: Callable[[Frame, Tensor | None], Tensor],
+        state_value: Callable[[Observation, Tensor | None], Tensor],
     ) -> None:
         self._learner, self._scaling, self._state_value = learner, scaling, state_value
         self._unroll_length, width = memory.segment_shape(copies)

@@ -7,8 +7,8 @@ counts as truncated, and so bootstraps.
 
 import numpy as np
 
+from kerasrl.experience.segment import Final, Segment, StepSpec
 from kerasrl.learning.memory import PlayerSteps
-from kerasrl.memory.segment import Final, Segment, Spec
 
 
 def packed_shape(shape: tuple[int, int], seats: int, sequence: int) -> tuple[int, int]:
@@ -17,7 +17,7 @@ def packed_shape(shape: tuple[int, int], seats: int, sequence: int) -> tuple[int
     return length, width + -(-seats * (sequence - 1) // length)
 
 
-def pack(spec: Spec, steps: PlayerSteps, shape: tuple[int, int], sequence: int) -> Segment:
+def pack(spec: StepSpec, steps: PlayerSteps, shape: tuple[int, int], sequence: int) -> Segment:
     """A recurrent agent takes its stored state only where a `sequence` starts. For others that is 1."""
     length, width = shape
     order = np.argsort(steps.rows.stream, kind="stable")

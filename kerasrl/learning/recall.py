@@ -9,11 +9,11 @@ import numpy as np
 from keras import ops
 
 from kerasrl._types import Batch, Nest, Tensor
-from kerasrl.envs.interface import Interface
-from kerasrl.memory.replay import Horizon, ReplayBuffer
-from kerasrl.memory.sequences import STATE, SequenceShape, sequences_around
+from kerasrl.experience.replay import Horizon, ReplayBuffer
+from kerasrl.experience.sequences import STATE, SequenceShape, sequences_around
 from kerasrl.networks.normalizers import ObservationCoder
 from kerasrl.networks.recurrent import RecurrentEncoder
+from kerasrl.spaces.spec import Spec
 
 
 class _Traced(NamedTuple):
@@ -40,7 +40,7 @@ class Recall:
         samples = sequences_around(replay.store, drawn["index"], self.shape, horizon, rng)
         return samples | {"weight": drawn["weight"].repeat(self.shape.length)}
 
-    def example(self, steps: Batch, interface: Interface, n_step: int) -> Batch:
+    def example(self, steps: Batch, interface: Spec, n_step: int) -> Batch:
         """Zeros like `sample`'s result, from such zeros for single steps."""
         rows = len(steps["weight"])
         sequences = rows // self.shape.length

@@ -13,10 +13,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasrl.envs.interface import Interface
+from kerasrl.experience.demonstrations import Demonstrations
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.cloning import Cloner, CloningPlan
-from kerasrl.memory.demonstrations import Demonstrations
+from kerasrl.spaces.spec import Spec
 
 _HELD_SHARE = 0.2
 
@@ -44,7 +44,7 @@ class _Run:
 class Rehearsal:
     """Holds the demonstrations until it has ended, and so do the agent's files."""
 
-    def __init__(self, make_cloner: Callable[[CloningPlan], Cloner], interface: Interface, clock: Clock) -> None:
+    def __init__(self, make_cloner: Callable[[CloningPlan], Cloner], interface: Spec, clock: Clock) -> None:
         self.make_cloner, self._interface, self._clock = make_cloner, interface, clock
         self.has_imitated = False
         self._run: _Run | None = None

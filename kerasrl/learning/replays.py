@@ -9,18 +9,18 @@ import numpy as np
 from keras import ops
 
 from kerasrl._types import Batch, Tensor
-from kerasrl.envs.frame import Frame
+from kerasrl.experience.hindsight import HindsightReplayBuffer, with_achieved_goals
+from kerasrl.experience.prioritized import PrioritizedReplayBuffer
+from kerasrl.experience.replay import Horizon, ReplayBuffer
+from kerasrl.experience.segment import Segment, StepSpec, Transitions
+from kerasrl.experience.sequences import STATE
 from kerasrl.learning.learner import Learner
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory, OwnStep, PlayerSteps, as_segment
 from kerasrl.learning.recall import Recall
 from kerasrl.learning.scaling import Scaling
 from kerasrl.learning.updates import BatchAt, Report, Updates
-from kerasrl.memory.hindsight import HindsightReplayBuffer, with_achieved_goals
-from kerasrl.memory.prioritized import PrioritizedReplayBuffer
-from kerasrl.memory.replay import Horizon, ReplayBuffer
-from kerasrl.memory.segment import Segment, Spec, Transitions
-from kerasrl.memory.sequences import STATE
+from kerasrl.spaces.observations import Observation
 
 # One call's samples stay below this, so that a long cycle on images needs no more memory than a short one.
 _BYTES_PER_CALL = 1 << 26
@@ -56,7 +56,7 @@ class ReplayMemory(Memory):
         self,
         replay: ReplayBuffer,
         hooks: ReplayHooks,
-        spec: Spec,
+        spec: StepSpec,
         learner: Learner,
         scaling: Scaling,
         masking: Masking,
@@ -106,7 +106,7 @@ class ReplayMemory(Memory):
         # Logged steps have no state, so theirs comes from the burn-in alone.
         self._add(rows, np.zeros((len(rows), self._spec.state_size), np.float32), consecutive=False)
 
-    def see_demonstrated(self, frame: Frame) -> None:
+    def see_demonstrated(self, frame: Observation) -> None:
         self._see(frame)
 
     def has_updates_due(self) -> bool:
@@ -175,7 +175,7 @@ class ReplayMemory(Memory):
         self.store.add(rows, consecutive)
         self._see(rows.frame)
 
-    def _see(self, frame: Frame) -> None:
+    def _see(self, frame: Observation) -> None:
         if self._scaling.coder.moments and isinstance(self.replay, HindsightReplayBuffer):
             frame = with_achieved_goals(frame, self._spec.interface)
         self._scaling.see_observations(frame)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kerasrl._types import Tensor
-from kerasrl.envs.extras import CENTRAL
-from kerasrl.envs.frame import Frame, concatenate
+from kerasrl.experience.limits import require_memory
+from kerasrl.experience.segment import Segment, StepSpec
 from kerasrl.learning.learner import Learner
 from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory, OwnStep, PlayerSteps, as_segment
@@ -15,10 +15,10 @@ from kerasrl.learning.minibatches import Minibatches, Rollout, RolloutHooks, seq
 from kerasrl.learning.packing import pack, packed_shape
 from kerasrl.learning.scaling import Scaling
 from kerasrl.learning.updates import Report, Updates
-from kerasrl.memory.limits import require_memory
-from kerasrl.memory.segment import Segment, Spec
 from kerasrl.networks.normalizers import Moments
 from kerasrl.networks.states import StateLayout
+from kerasrl.spaces.extras import CENTRAL
+from kerasrl.spaces.observations import Observation, concatenate
 
 
 class _Inputs(NamedTuple):
@@ -43,8 +43,8 @@ class RolloutMemory(Memory):
     def __init__(
         self,
         hooks: RolloutHooks,
-        state_values: Callable[[Frame, np.ndarray | None], np.ndarray],
-        spec: Spec,
+        state_values: Callable[[Observation, np.ndarray | None], np.ndarray],
+        spec: StepSpec,
         states: StateLayout,
         learner: Learner,
         scaling: Scaling,
@@ -98,7 +98,7 @@ class RolloutMemory(Memory):
         self._count(as_segment(self._spec, [step]))
         self._waiting.append(step)
 
-    def see_demonstrated(self, frame: Frame) -> None:
+    def see_demonstrated(self, frame: Observation) -> None:
         self._scaling.see_observations(frame)
 
     def has_updates_due(self) -> bool:

@@ -5,10 +5,10 @@ import warnings
 import numpy as np
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.frame import Frame
-from kerasrl.memory.frames import frames_equal
-from kerasrl.memory.segment import Segment, Transitions
+from kerasrl.experience.frames import frames_equal
+from kerasrl.experience.segment import Segment, Transitions
 from kerasrl.networks.normalizers import ObservationCoder, RewardScaler
+from kerasrl.spaces.observations import Observation
 
 _LARGE_REWARD = 1e4
 _LARGE_OBSERVATION = 2e3
@@ -27,7 +27,7 @@ class Scaling:
         numeric = [i for i, (leaf, coding) in leaves if leaf.is_box and leaf.dtype.itemsize > 1 and coding == "coded"]
         self._watched = [] if coder.moments else numeric
 
-    def encode(self, frame: Frame) -> Nest:
+    def encode(self, frame: Observation) -> Nest:
         return self.coder.encode(frame.leaves)
 
     def scale_rewards(self, reward: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class Scaling:
     def in_reward_units(self, value: Tensor) -> Tensor:
         return value if self.scaler is None else value * self.scaler.scale()
 
-    def see_observations(self, frame: Frame) -> None:
+    def see_observations(self, frame: Observation) -> None:
         self.coder.update(frame.leaves)
 
     def see_rewards(self, segment: Segment, gamma: float) -> None:
@@ -82,7 +82,7 @@ class Scaling:
         """Forgets the open episodes."""
         self._open_returns = {}
 
-    def warn_of_large_values(self, frame: Frame, reward: np.ndarray) -> None:
+    def warn_of_large_values(self, frame: Observation, reward: np.ndarray) -> None:
         if self._too_large:
             return
         if self.scaler is None and (size := np.abs(reward).max()) > _LARGE_REWARD:

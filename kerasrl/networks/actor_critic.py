@@ -12,12 +12,12 @@ import keras
 from keras import layers, ops
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.actions import Actions
 from kerasrl.networks.defaults import NetworkFactory, functional
 from kerasrl.networks.given import GivenNetworks
 from kerasrl.networks.layers import all_layers
 from kerasrl.networks.outputs import Range, flat, require_free, require_width
 from kerasrl.networks.recurrent import RecurrentNetwork
+from kerasrl.spaces.actions import Actions
 
 _RANDOM_LAYERS = (layers.Dropout, layers.GaussianNoise, layers.GaussianDropout, layers.BatchNormalization)
 # Logits that can lie this far apart, as after ten times a tanh, can still make a choice nearly certain.

@@ -11,10 +11,10 @@ from keras import layers, ops
 
 from kerasrl._types import Nest, Tensor
 from kerasrl.backend.newer import with_all_inputs
-from kerasrl.envs.observations import Leaf
 from kerasrl.networks.encoders import convolve, wants_convolution
 from kerasrl.networks.normalizers import ObservationCoder, coded_shape, one_hot, pixel_scale
 from kerasrl.networks.replica import Replica
+from kerasrl.spaces.observations import Leaf
 
 
 class Shape(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from keras import layers
 
 from kerasrl._types import Tensor
-from kerasrl.envs.observations import Leaf
+from kerasrl.spaces.observations import Leaf
 
 # Gives a new seeded initializer each time.
 Initializers = Callable[[], keras.Initializer]

@@ -12,12 +12,12 @@ from keras import ops
 
 from kerasrl import _checks
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.interface import Interface
 from kerasrl.networks.normalizers import Coding, ObservationCoder
 from kerasrl.networks.outputs import Range, find_range, flat
 from kerasrl.networks.ranges import read_range, read_scaled_range
 from kerasrl.networks.replica import Replica
 from kerasrl.networks.wiring import Wiring, agree_on_codings
+from kerasrl.spaces.spec import Spec
 
 
 class _SavedRange(TypedDict):
@@ -71,7 +71,7 @@ class GivenNetworks:
         if takes_action:
             self._take_actions.add(role)
 
-    def wire(self, interface: Interface, scale_images: bool | Literal["auto"]) -> list[Coding]:
+    def wire(self, interface: Spec, scale_images: bool | Literal["auto"]) -> list[Coding]:
         """Matches each network's inputs with the spaces. Returns the form in which they take each leaf."""
         self._interface, self._ranges, self._guesses = interface, {}, []
         wirings = self._wire(version=1 if self._is_from_format_1() else 2)

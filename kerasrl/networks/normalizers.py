@@ -9,7 +9,7 @@ from keras import ops
 
 from kerasrl._types import Nest, Tensor
 from kerasrl.backend.private_layers import replace_layers
-from kerasrl.envs.observations import Leaf, Observations
+from kerasrl.spaces.observations import Leaf, ObservationLayout
 
 # How a leaf reaches the networks: one-hot or in [0, 1]; as integers; or as floats that a network rescales.
 Coding = Literal["coded", "integer", "unscaled"]
@@ -59,7 +59,7 @@ class ObservationCoder(keras.Layer):
 
     moments: list[Moments]
 
-    def __init__(self, observations: Observations, codings: Sequence[Coding], normalize: bool | str) -> None:
+    def __init__(self, observations: ObservationLayout, codings: Sequence[Coding], normalize: bool | str) -> None:
         super().__init__(name="observation_coder", dtype="float32")
         self.observations, self.codings = observations, tuple(codings)
         self.set_normalizing(normalize)

@@ -10,11 +10,11 @@ import numpy as np
 from keras import layers, ops
 
 from kerasrl._types import Tensor
-from kerasrl.envs.interface import Interface
-from kerasrl.envs.observations import Leaf
 from kerasrl.networks.inputs import InputProbe, has_lookup
 from kerasrl.networks.normalizers import Coding, coded_shape
 from kerasrl.networks.signature import ACTION_NAME, Signature
+from kerasrl.spaces.observations import Leaf
+from kerasrl.spaces.spec import Spec
 
 _ACTION = -1
 
@@ -35,7 +35,7 @@ class Wiring:
     """
 
     def __init__(
-        self, role: str, model: keras.Model, interface: Interface, takes_action: bool = False, version: int = 2
+        self, role: str, model: keras.Model, interface: Spec, takes_action: bool = False, version: int = 2
     ) -> None:
         self._role, self._interface = role, interface
         self.doubts: list[str] = []

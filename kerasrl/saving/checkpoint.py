@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol
 import keras
 import numpy as np
 
-from kerasrl.envs.spaces import to_config
 from kerasrl.saving import container, files, hub, state
 from kerasrl.saving.state import Contents, Freezing, Header, Store
+from kerasrl.spaces.config import to_config
 
 # Where a SavedModel's folder holds the agent. TensorFlow leaves `assets.extra` to others.
 AGENT_IN_FOLDER = "assets.extra/agent.keras"

@@ -9,14 +9,13 @@ from numpy.typing import ArrayLike
 
 from kerasrl import _checks
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.observations import Leaf
-from kerasrl.memory.segment import Spec
+from kerasrl.experience.segment import StepSpec
 from kerasrl.networks.layers import all_layers
 from kerasrl.saving import checkpoint, files
 from kerasrl.saving.input_names import input_names
+from kerasrl.spaces.observations import Leaf, Observation
 
-Query = Callable[[Frame, Tensor | None], Tensor]
+Query = Callable[[Observation, Tensor | None], Tensor]
 
 _FINITE = (np.finfo(np.float32).min, np.finfo(np.float32).max)
 
@@ -47,7 +46,7 @@ def check_outputs(outputs: str | Sequence[str]) -> list[str]:
     return [check("outputs", name) for name in ([outputs] if isinstance(outputs, str) or not outputs else outputs)]
 
 
-def export(model: keras.Model, path: str, format: str, spec: Spec, masking: Masking, served: Served) -> None:
+def export(model: keras.Model, path: str, format: str, spec: StepSpec, masking: Masking, served: Served) -> None:
     _checks.one_of("tf_saved_model", "litert", "onnx")("format", format)
     if format != "tf_saved_model" and any("16" in layer.compute_dtype for layer in all_layers(model)):
         raise ValueError(

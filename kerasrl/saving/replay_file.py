@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import h5py
 import numpy as np
 
-from kerasrl.memory.replay import ReplayBuffer
-from kerasrl.memory.store import Store
+from kerasrl.experience.replay import ReplayBuffer
+from kerasrl.experience.storage import Store
 from kerasrl.saving.errors import DamagedFile
 
 GROUP = "kerasrl_replay"

@@ -9,13 +9,13 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kerasrl.envs.interface import Interface
-from kerasrl.envs.spaces import from_config
-from kerasrl.memory.past import PastSelves
+from kerasrl.experience.past import PastSelves
 from kerasrl.networks.given import Readings
 from kerasrl.networks.layers import all_layers
 from kerasrl.networks.replica import Replica
 from kerasrl.saving.errors import DamagedFile
+from kerasrl.spaces.config import from_config
+from kerasrl.spaces.spec import Spec
 
 FORMAT_VERSION = 3
 HEADER = "kerasrl"
@@ -57,7 +57,7 @@ class Contents(NamedTuple):
         of_weights: Those that belong with the weights.
     """
 
-    interface: Interface
+    interface: Spec
     readings: Readings
     learner: Learner
     past: PastSelves
@@ -94,7 +94,7 @@ def normalizers(header: Header, variables: h5py.Group | None) -> tuple[bool | st
     layers = {} if variables is None else variables.parent.get("layers", {})
     means = [moments["vars/1"].shape for moments in layers.get("observation_coder/moments", {}).values()]
     # An image has one mean for all of its pixels.
-    scalars = sum(leaf.is_box and not leaf.shape for leaf in Interface(*map(from_config, header["spaces"])).leaves)
+    scalars = sum(leaf.is_box and not leaf.shape for leaf in Spec(*map(from_config, header["spaces"])).leaves)
     return "all" if means.count(()) > scalars else bool(means), "reward_scaler" in layers
 
 

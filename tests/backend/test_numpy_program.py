@@ -10,7 +10,7 @@ import kerasrl
 from kerasrl import backend
 from kerasrl.acting.policy import Mode
 from kerasrl.backend import numpy_ops
-from kerasrl.envs.frame import concatenate
+from kerasrl.spaces.observations import concatenate
 from tests.agents.test_every_space import BOXES, CHOICES, OBSERVATIONS
 from tests.toys import AGENTS, CONTINUOUS, ON_POLICY, Random, fit, small
 

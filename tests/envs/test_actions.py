@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
-from kerasrl.envs.nested_actions import describe_actions
+from kerasrl.spaces.nested_actions import describe_actions
 from tests.envs.pools import opened
 from tests.toys import Random
 

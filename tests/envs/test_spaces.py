@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from kerasrl.envs.spaces import as_gymnasium
+from kerasrl.spaces.config import as_gymnasium
 from tests.envs.pools import play
 
 

@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 
 import kerasrl
-from kerasrl.memory.replay import Horizon
-from kerasrl.memory.sequences import SequenceShape, sequences_around
+from kerasrl.experience.replay import Horizon
+from kerasrl.experience.sequences import SequenceShape, sequences_around
 from tests.agents.test_masks import Masked
 from tests.harder.tasks import Cue
 from tests.toys import (

@@ -4,9 +4,9 @@ import pytest
 from gymnasium import spaces
 from keras import applications, layers, ops
 
-from kerasrl.envs.interface import Interface
 from kerasrl.networks.layers import all_layers
 from kerasrl.networks.wiring import Wiring, agree_on_codings
+from kerasrl.spaces.spec import Spec
 
 IMAGE, VECTOR = spaces.Box(0, 255, (8, 8, 3), np.uint8), spaces.Box(-1, 1, (2,))
 
@@ -40,7 +40,7 @@ class OwnWeights(keras.Layer):
 
 
 def wire(model, space=IMAGE, **kwargs):
-    return Wiring("network", model, Interface(space, VECTOR), **kwargs)
+    return Wiring("network", model, Spec(space, VECTOR), **kwargs)
 
 
 def network(start, form="functional", shape=IMAGE.shape):
@@ -120,7 +120,7 @@ def test_a_hidden_embedding_gets_indices(space, form):
 
 
 def test_scale_images_overrules_the_reading():
-    leaves = Interface(IMAGE, VECTOR).leaves
+    leaves = Spec(IMAGE, VECTOR).leaves
     wirings = {"actor": wire(network(lambda x: x / 255)), "critic": wire(network(layers.Identity()))}
     with pytest.raises(ValueError, match="different forms"):
         agree_on_codings(wirings, leaves)

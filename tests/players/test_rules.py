@@ -8,7 +8,7 @@ from pettingzoo.utils import turn_based_aec_to_parallel
 
 from kerasrl.envs import Versus
 from kerasrl.envs.games.game import Rules
-from kerasrl.envs.games.pool import as_game
+from kerasrl.envs.games.game_pool import as_game
 from kerasrl.envs.games.roster import Roster
 from tests.envs.pools import opened
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kerasrl.memory import limits
+from kerasrl.experience import limits
 
 V1 = "memory.limit_in_bytes"
 

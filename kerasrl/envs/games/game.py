@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kerasrl.envs.environment import Info
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.games.central import CentralView
+from kerasrl.envs.games.central_view import CentralView
 from kerasrl.envs.games.roster import Roster
-from kerasrl.envs.interface import as_rewards
 from kerasrl.envs.masks import missing_mask, refuse_unread_mask
-from kerasrl.envs.observations import BadValue
+from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.spec import as_rewards
 
 # The key under which games that come from RLlib end for all players.
 EVERYONE = "__all__"
@@ -27,7 +26,7 @@ class Turn(NamedTuple):
     """
 
     player: int
-    frame: Frame
+    frame: Observation
     reward: float
     ended: bool
     terminated: bool

@@ -6,9 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from kerasrl._types import Nest
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import Interface
-from kerasrl.envs.observations import BadValue
+from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.spec import Spec
 
 
 class Chooser(Protocol):
@@ -17,7 +16,7 @@ class Chooser(Protocol):
     def start_episode(self, seat: int) -> None:
         return
 
-    def choose(self, frame: Frame, seats: np.ndarray) -> np.ndarray:
+    def choose(self, frame: Observation, seats: np.ndarray) -> np.ndarray:
         """An action for each row, as the environment takes it."""
 
 
@@ -25,7 +24,7 @@ def is_agent(value: object) -> bool:
     return all(hasattr(value, name) for name in ("predict", "act", "observation_space"))
 
 
-def opponent_for(opponent: Any, interface: Interface, rng: np.random.Generator) -> Chooser:
+def opponent_for(opponent: Any, interface: Spec, rng: np.random.Generator) -> Chooser:
     """From "random", a function or an agent."""
     if isinstance(opponent, str):
         return _Random(interface, rng)
@@ -33,18 +32,18 @@ def opponent_for(opponent: Any, interface: Interface, rng: np.random.Generator) 
 
 
 class _Random(Chooser):
-    def __init__(self, interface: Interface, rng: np.random.Generator) -> None:
+    def __init__(self, interface: Spec, rng: np.random.Generator) -> None:
         self._interface, self._rng = interface, rng
 
-    def choose(self, frame: Frame, seats: np.ndarray) -> np.ndarray:
+    def choose(self, frame: Observation, seats: np.ndarray) -> np.ndarray:
         return self._interface.actions.to_env(self._interface.actions.random(self._rng, frame.size, frame.mask))
 
 
 class _Function(Chooser):
-    def __init__(self, function: Callable[[Nest, np.ndarray | None], object], interface: Interface) -> None:
+    def __init__(self, function: Callable[[Nest, np.ndarray | None], object], interface: Spec) -> None:
         self._function, self._interface = function, interface
 
-    def choose(self, frame: Frame, seats: np.ndarray) -> np.ndarray:
+    def choose(self, frame: Observation, seats: np.ndarray) -> np.ndarray:
         interface, chosen = self._interface, []
         for row in map(frame.at, range(frame.size)):
             # As PettingZoo gives it, and `action_space.sample` takes it.
@@ -65,10 +64,10 @@ class _Function(Chooser):
 class _Agent(Chooser):
     """Plays its best. A recurrent one has a state for each seat."""
 
-    def __init__(self, agent: Any, interface: Interface) -> None:
+    def __init__(self, agent: Any, interface: Spec) -> None:
         if not agent.built:
             raise ValueError("The opponent has no weights yet. Train it or load it first.")
-        Interface(agent.observation_space, agent.action_space).require_match(interface, "the game that it is to play")
+        Spec(agent.observation_space, agent.action_space).require_match(interface, "the game that it is to play")
         self._agent, self._observations, self._actions = agent, interface.observations, interface.actions
         self._is_recurrent = agent.initial_state(1) is not None
         self._states: dict[int, np.ndarray] = {}
@@ -76,7 +75,7 @@ class _Agent(Chooser):
     def start_episode(self, seat: int) -> None:
         self._states.pop(seat, None)
 
-    def choose(self, frame: Frame, seats: np.ndarray) -> np.ndarray:
+    def choose(self, frame: Observation, seats: np.ndarray) -> np.ndarray:
         known = np.isin(seats, list(self._states))
         if known.all() or not known.any():
             return self._predict(frame, seats)
@@ -84,7 +83,7 @@ class _Agent(Chooser):
         order = np.concatenate([np.flatnonzero(known), np.flatnonzero(~known)])
         return actions[order.argsort()]
 
-    def _predict(self, frame: Frame, seats: np.ndarray) -> np.ndarray:
+    def _predict(self, frame: Observation, seats: np.ndarray) -> np.ndarray:
         state = np.stack([self._states[seat] for seat in seats.tolist()]) if seats[0] in self._states else None
         result = self._agent.predict(self._observations.nest(frame.leaves), action_mask=frame.mask, state=state)
         if self._is_recurrent:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from kerasrl.envs.actions import copy_of
 from kerasrl.envs.environment import layers
 from kerasrl.envs.games.game import EVERYONE, Game, Turn, late_reward
 from kerasrl.envs.games.roster import Roster
-from kerasrl.envs.observations import BadValue
+from kerasrl.spaces.actions import copy_of
+from kerasrl.spaces.observations import BadValue
 
 ByName = Mapping[Hashable, Any]
 

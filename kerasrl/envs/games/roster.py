@@ -5,8 +5,8 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from kerasrl.envs.environment import is_instance
-from kerasrl.envs.interface import Interface
-from kerasrl.envs.spaces import as_gymnasium
+from kerasrl.spaces.config import as_gymnasium
+from kerasrl.spaces.spec import Spec
 
 
 def is_game(env: object) -> bool:
@@ -20,7 +20,7 @@ class Roster(NamedTuple):
     """Elsewhere a player is known by its position here."""
 
     names: list[Hashable]
-    interfaces: list[Interface]
+    interfaces: list[Spec]
 
     @classmethod
     def of(cls, env: Any) -> "Roster":
@@ -33,7 +33,7 @@ class Roster(NamedTuple):
         interfaces = []
         for name in names:
             observations = as_gymnasium(f"observation_space({name!r})", env.observation_space(name))
-            interfaces.append(Interface(observations, as_gymnasium(f"action_space({name!r})", env.action_space(name))))
+            interfaces.append(Spec(observations, as_gymnasium(f"action_space({name!r})", env.action_space(name))))
         return cls(names, interfaces)
 
     def are_alike(self, players: Sequence[int]) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kerasrl.envs.actions import copy_of
 from kerasrl.envs.games.game import EVERYONE, Game, Turn, late_reward
-from kerasrl.envs.observations import BadValue
+from kerasrl.spaces.actions import copy_of
+from kerasrl.spaces.observations import BadValue
 
 
 class TurnBasedGame(Game):

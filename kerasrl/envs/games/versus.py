@@ -12,8 +12,8 @@ from kerasrl import _checks
 from kerasrl._types import Nest
 from kerasrl.envs.environment import is_instance
 from kerasrl.envs.games.game import Game, Turn
+from kerasrl.envs.games.game_pool import Games, as_game
 from kerasrl.envs.games.opponents import is_agent, opponent_for
-from kerasrl.envs.games.pool import Games, as_game
 from kerasrl.envs.games.roster import Roster, is_game
 
 OUTCOME_KEYS = ("win_rate", "loss_rate")

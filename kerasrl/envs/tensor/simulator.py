@@ -11,12 +11,11 @@ from keras import ops
 from kerasrl import backend
 from kerasrl._types import Nest, Tensor
 from kerasrl.backend.programs import Program, program_of
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import Interface
 from kerasrl.envs.masks import refuse_unread_mask
-from kerasrl.envs.observations import Leaf
 from kerasrl.envs.tensor.jax_envs import JaxEnv
 from kerasrl.envs.tensor_env import TensorEnv
+from kerasrl.spaces.observations import Leaf, Observation
+from kerasrl.spaces.spec import Spec
 
 # How TensorFlow and JAX say that a value was needed while there was only a symbol for it.
 _BRANCH_ERRORS = ("OperatorNotAllowedInGraphError", "TracerBoolConversionError")
@@ -28,13 +27,13 @@ class Episodes(NamedTuple):
 
     state: tuple[Tensor, ...]
     elapsed: Tensor
-    frame: Frame
+    frame: Observation
 
 
 class Outcome(NamedTuple):
     """What a step did. `frame` is what it led to, before any reset."""
 
-    frame: Frame
+    frame: Observation
     reward: Tensor
     terminated: Tensor
     ended: Tensor
@@ -49,7 +48,7 @@ class Simulator:
         variables: All that its methods can read or change, once `trace` has found them.
     """
 
-    def __init__(self, env: TensorEnv, interface: Interface, size: int, max_steps: int | None, use_masks: bool) -> None:
+    def __init__(self, env: TensorEnv, interface: Spec, size: int, max_steps: int | None, use_masks: bool) -> None:
         self.env, self.interface, self.size, self.max_steps = env, interface, size, max_steps
         in_method = callable(getattr(env, "action_mask", None))
         if in_method and not interface.actions.sizes:
@@ -147,13 +146,13 @@ class Simulator:
         with self._running("observe"):
             return self.env.observe(self._nested(episodes.state))
 
-    def _observe(self, state: tuple[Tensor, ...]) -> Frame:
+    def _observe(self, state: tuple[Tensor, ...]) -> Observation:
         interface = self.interface
         with self._running("observe"):
             observation = self.env.observe(self._nested(state))
         leaves = tuple(map(self.convert, interface.leaves, interface.observations.flatten(observation)))
         if not self.masked:
-            return Frame(leaves)
+            return Observation(leaves)
         if interface.mask_leaf is not None:
             mask = leaves[interface.mask_leaf]
         else:
@@ -164,7 +163,7 @@ class Simulator:
                 f"Expected the action mask to have the shape {(self.size, interface.actions.mask_width)}: a flag for "
                 f"each choice of {interface.actions.space}. Received: {tuple(mask.shape)}."
             )
-        return Frame(leaves, ops.reshape(ops.cast(mask, "bool"), (self.size, -1)))
+        return Observation(leaves, ops.reshape(ops.cast(mask, "bool"), (self.size, -1)))
 
     def _nested(self, state: tuple[Tensor, ...]) -> Nest:
         return keras.tree.pack_sequence_as(self._structure, list(state))

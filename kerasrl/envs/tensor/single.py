@@ -6,9 +6,9 @@ import gymnasium
 import numpy as np
 
 from kerasrl._types import Nest
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.tensor.pool import TensorPool
+from kerasrl.envs.tensor.tensor_pool import TensorPool
 from kerasrl.envs.tensor_env import TensorEnv
+from kerasrl.spaces.observations import Observation
 
 
 class SingleEnv(gymnasium.Env):
@@ -38,11 +38,11 @@ class SingleEnv(gymnasium.Env):
         truncated, info = bool(step.ends) and not terminated, step.info(0) | self._mask(step.frame)
         return self._observation(step.frame), float(step.reward[0]), terminated, truncated, info
 
-    def _observation(self, frame: Frame) -> Nest:
+    def _observation(self, frame: Observation) -> Nest:
         layout = self._pool.interface.observations
         return layout.nest(
             [np.array(array[0], leaf.space.dtype)[()] for leaf, array in zip(layout.leaves, frame.leaves)]
         )
 
-    def _mask(self, frame: Frame) -> dict[str, Any]:
+    def _mask(self, frame: Observation) -> dict[str, Any]:
         return {} if frame.mask is None else {"action_mask": frame.mask[0].astype(np.int8)}

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from kerasrl.envs.environment import Env, layers
 
 _lock = threading.RLock()
-_open: "weakref.WeakSet[Claim]" = weakref.WeakSet()
+_open: "weakref.WeakSet[EnvLease]" = weakref.WeakSet()
 
 
-class Claim:
+class EnvLease:
     """A pool's hold on its environments. Pools of one thread take turns, so they may share them.
 
     Attributes:
@@ -41,12 +41,12 @@ class Claim:
         with _lock:
             _open.discard(self)
 
-    def _sharers(self) -> list["Claim"]:
+    def _sharers(self) -> list["EnvLease"]:
         with _lock:
             return [other for other in _open if other is not self and other.objects.keys() & self.objects.keys()]
 
 
-def close_unclaimed(envs: Sequence[Env]) -> None:
+def close_unleased(envs: Sequence[Env]) -> None:
     """Closes the environments that no open pool holds, all of them even if one raises."""
     with _lock:
         held = {key for claim in _open for key in claim.objects}

@@ -7,13 +7,13 @@ import numpy as np
 
 from kerasrl import _checks
 from kerasrl._types import Batch, Nest
-from kerasrl.envs.extras import Extras
-from kerasrl.envs.frame import Frame, concatenate
 from kerasrl.envs.goals import ACHIEVED, DESIRED, GoalReward, GoalSteps, require_goals
-from kerasrl.envs.interface import Interface
-from kerasrl.memory.replay import Horizon, ReplayBuffer
-from kerasrl.memory.segment import Transitions
-from kerasrl.memory.store import Store
+from kerasrl.experience.replay import Horizon, ReplayBuffer
+from kerasrl.experience.segment import Transitions
+from kerasrl.experience.storage import Store
+from kerasrl.spaces.extras import Extras
+from kerasrl.spaces.observations import Observation, concatenate
+from kerasrl.spaces.spec import Spec
 
 _CHECKED_AT_ONCE = 4096
 
@@ -70,7 +70,7 @@ class HindsightReplayBuffer(ReplayBuffer):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "goals": self.goals, "strategy": self.strategy}
 
-    def make_store(self, interface: Interface, extras: Extras) -> Store:
+    def make_store(self, interface: Spec, extras: Extras) -> Store:
         require_goals(interface.observations.space)
         return _GoalStore(self.capacity, interface, extras, self.judge)
 
@@ -85,7 +85,7 @@ class HindsightReplayBuffer(ReplayBuffer):
 class _GoalStore(Store):
     """Checks each step against `compute_reward`: before it is stored, or else once there is an environment."""
 
-    def __init__(self, capacity: int, interface: Interface, extras: Extras, judge: GoalReward) -> None:
+    def __init__(self, capacity: int, interface: Spec, extras: Extras, judge: GoalReward) -> None:
         super().__init__(capacity, interface, extras)
         self._judge, self._has_unchecked = judge, False
 
@@ -105,11 +105,11 @@ class _GoalStore(Store):
         self._has_unchecked = False
 
 
-def with_achieved_goals(frame: Frame, interface: Interface) -> Frame:
+def with_achieved_goals(frame: Observation, interface: Spec) -> Observation:
     """The frame, and then the same with each goal replaced: what the normaliser must expect in samples."""
     observation = interface.observations.nest(frame.leaves)
     relabelled = interface.observations.flatten({**observation, DESIRED: observation[ACHIEVED]})
-    return concatenate([frame, Frame(tuple(relabelled), frame.mask)])
+    return concatenate([frame, Observation(tuple(relabelled), frame.mask)])
 
 
 def _relabel(

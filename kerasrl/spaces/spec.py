@@ -7,21 +7,20 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.nested_actions import describe_actions
-from kerasrl.envs.observations import BadValue, Observations
+from kerasrl.spaces.nested_actions import describe_actions
+from kerasrl.spaces.observations import BadValue, Observation, ObservationLayout
 
 _FLOATS = (float, int, np.float64, np.float32)
 
 
-class Interface:
+class Spec:
     """`central` is the space of what a central critic sees, if there is one."""
 
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Space, central: spaces.Space | None = None
     ) -> None:
         self.central = central
-        self.observations = Observations(observation_space)
+        self.observations = ObservationLayout(observation_space)
         self.actions = describe_actions(action_space)
         self.leaves = self.observations.leaves
         paths = [leaf.path for leaf in self.leaves]
@@ -33,36 +32,36 @@ class Interface:
         """The arguments that make it again."""
         return [self.observations.space, self.actions.space, *([] if self.central is None else [self.central])]
 
-    def zeros(self, batch: tuple[int, ...], masked: bool) -> Frame:
+    def zeros(self, batch: tuple[int, ...], masked: bool) -> Observation:
         leaves = tuple([np.zeros(batch + leaf.shape, leaf.dtype) for leaf in self.leaves])
-        return Frame(leaves, np.ones((*batch, self.actions.mask_width), bool) if masked else None)
+        return Observation(leaves, np.ones((*batch, self.actions.mask_width), bool) if masked else None)
 
-    def from_arrays(self, arrays: Sequence[Tensor]) -> Frame:
-        """The inverse of `Frame.arrays`."""
+    def from_arrays(self, arrays: Sequence[Tensor]) -> Observation:
+        """The inverse of `Observation.arrays`."""
         count = len(self.leaves)
-        return Frame(tuple(arrays[:count]), arrays[count] if len(arrays) > count else None)
+        return Observation(tuple(arrays[:count]), arrays[count] if len(arrays) > count else None)
 
-    def frame(self, observation: Nest, mask: object = None, rows: int | None = None) -> Frame:
+    def frame(self, observation: Nest, mask: object = None, rows: int | None = None) -> Observation:
         """A frame from a batch of `rows` observations, or one row from a single observation."""
         pairs = zip(self.leaves, self.observations.flatten(observation))
         if rows is None:
             leaves = tuple([leaf.convert(value)[None] for leaf, value in pairs])
-            return Frame(leaves, None if mask is None else self.actions.convert_mask(mask)[None])
+            return Observation(leaves, None if mask is None else self.actions.convert_mask(mask)[None])
         leaves = tuple([leaf.convert(value, (rows,)) for leaf, value in pairs])
-        return Frame(leaves, None if mask is None else self.actions.convert_mask(mask, (rows,)))
+        return Observation(leaves, None if mask is None else self.actions.convert_mask(mask, (rows,)))
 
-    def check(self, frame: Frame, live: np.ndarray | bool = True) -> None:
+    def check(self, frame: Observation, live: np.ndarray | bool = True) -> None:
         """Refuses bad values. An empty mask is bad only in `live` rows, where an action is due."""
         for leaf, array in zip(self.leaves, frame.leaves):
             leaf.check(array)
         if frame.mask is not None and live is not False:
             self.actions.check_mask(frame.mask, None if live is True else live)
 
-    def has_actions_of(self, other: "Interface") -> bool:
+    def has_actions_of(self, other: "Spec") -> bool:
         """Equal Dicts may list their keys in another order, which actions and masks follow."""
         return self.actions.space == other.actions.space and list(self.actions.leaves) == list(other.actions.leaves)
 
-    def require_match(self, other: "Interface", source: str) -> None:
+    def require_match(self, other: "Spec", source: str) -> None:
         if not self.observations.matches(other.observations):
             kind, ours, theirs = "observation", self.observations.space, other.observations.space
         elif not self.has_actions_of(other):

@@ -1,4 +1,4 @@
-"""An actor's side: a few environments, and no model. It answers the requests of a `Crew`."""
+"""An actor's side: a few environments, and no model. It answers the requests of a `WorkerGroup`."""
 
 import pickle
 import random
@@ -11,20 +11,19 @@ import cloudpickle
 import numpy as np
 
 from kerasrl.envs import infos
-from kerasrl.envs.access import Errand
+from kerasrl.envs.access import EnvCall
 from kerasrl.envs.environment import attribute
-from kerasrl.envs.frame import Frame
 from kerasrl.envs.games.game import Turn
-from kerasrl.envs.games.pool import LocalGames, Move, Reset
+from kerasrl.envs.games.game_pool import LocalGames, Move, Reset
 from kerasrl.envs.games.roster import Roster
 from kerasrl.envs.games.versus import Versus
 from kerasrl.envs.local import LocalPool
 from kerasrl.envs.make import Fallback, make_pool
 from kerasrl.envs.masks import read_masks
-from kerasrl.envs.observations import BadValue
 from kerasrl.envs.pool import End
 from kerasrl.envs.registry import pack_registry, unpack_registry
-from kerasrl.envs.spaces import Config, to_config
+from kerasrl.spaces.config import Config, to_config
+from kerasrl.spaces.observations import BadValue, Observation
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Recipe:
     fallback: Fallback
     max_steps: int | None
     registry: list[bytes] = field(default_factory=pack_registry, repr=False)
-    assigned: Mapping[str, Sequence[Errand]] = field(default_factory=dict)
+    assigned: Mapping[str, Sequence[EnvCall]] = field(default_factory=dict)
 
 
 class Opened(NamedTuple):
@@ -49,7 +48,7 @@ class Opened(NamedTuple):
 class Reply:
     """`frame` is None when it was written to shared memory."""
 
-    frame: Frame | None
+    frame: Observation | None
     masked: bool
     reward: np.ndarray | None = None
     ends: Sequence[End] = ()
@@ -72,11 +71,11 @@ class Answer(NamedTuple):
 
 
 def encode(method: str, *arguments: object) -> bytes:
-    """A request, for `Server.answer`."""
+    """A request, for `EnvHost.answer`."""
     try:
         return (pickle if method in ("step", "play") else cloudpickle).dumps((method, *arguments))
     except (TypeError, pickle.PicklingError) as error:
-        if method == "run_errands":
+        if method == "run_calls":
             raise TypeError(f"This value cannot be sent to a worker: {error}.") from error
         raise TypeError(
             f"The `env` function cannot be sent to a worker: {error}. Let it open files and connections "
@@ -84,7 +83,7 @@ def encode(method: str, *arguments: object) -> bytes:
         ) from error
 
 
-class Server:
+class EnvHost:
     _pool: LocalPool
     _games: LocalGames
 
@@ -117,8 +116,8 @@ class Server:
             pool.close()
             raise ValueError("With `workers`, `env` must make one environment, and this makes a vector or a TensorEnv.")
         self._pool = pool
-        for errands in recipe.assigned.values():
-            pool.run_errands(errands)
+        for calls in recipe.assigned.values():
+            pool.run_calls(calls)
         observations, actions = pool.interface.observations, pool.interface.actions
         return Opened(to_config(observations.space), to_config(actions.space), pool.time_limited)
 
@@ -151,9 +150,9 @@ class Server:
             results = [[turn._replace(info=infos.only(turn.info, keys)) for turn in turns] for turns in results]
         return results
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object] | AttributeError:
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object] | AttributeError:
         try:
-            return (self._pool if hasattr(self, "_pool") else self._games).run_errands(errands)
+            return (self._pool if hasattr(self, "_pool") else self._games).run_calls(calls)
         except AttributeError as error:
             return AttributeError(str(error))
 
@@ -185,7 +184,7 @@ class Server:
         for name in vars(self).keys() & {"_pool", "_games"}:
             vars(self).pop(name).close()
 
-    def _deliver(self, frame: Frame) -> Frame | None:
+    def _deliver(self, frame: Observation) -> Observation | None:
         if self.shared is None:
             return frame
         for array, value in zip(self.shared, frame.arrays):

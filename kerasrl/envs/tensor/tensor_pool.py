@@ -9,14 +9,14 @@ from keras import ops
 
 from kerasrl import _checks, backend
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.access import Errand, run_here
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import Interface, as_rewards
-from kerasrl.envs.pool import End, Pool, Step
-from kerasrl.envs.spaces import as_gymnasium
+from kerasrl.envs.access import EnvCall, run_here
+from kerasrl.envs.pool import End, Pool, TimeStep
+from kerasrl.envs.tensor.dry_run import dry_run
 from kerasrl.envs.tensor.jax_envs import JaxEnv, as_tensor_env
-from kerasrl.envs.tensor.rehearsal import rehearse
 from kerasrl.envs.tensor.simulator import Episodes, Outcome, Simulator, narrowed
+from kerasrl.spaces.config import as_gymnasium
+from kerasrl.spaces.observations import Observation
+from kerasrl.spaces.spec import Spec, as_rewards
 
 _COMPILED_AS_IT_IS = "An environment of another library is compiled as it is. Change it between two `fit`s."
 
@@ -49,15 +49,15 @@ class TensorPool(Pool):
     def count_objects(self) -> int:
         return 1
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
         if isinstance(self.env, JaxEnv):
-            if errands[0].verb == "set":
+            if calls[0].verb == "set":
                 raise ValueError(_COMPILED_AS_IT_IS)
-        elif errands[0].verb != "get":
+        elif calls[0].verb != "get":
             self._attributes = None
-        return run_here([self._given], errands)
+        return run_here([self._given], calls)
 
-    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Frame:
+    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Observation:
         self.follow_edits(retrace=True)
         self.simulator.seeds.state.assign([seed % 2**31, 0])
         running = Running(self.simulator.start(), self.simulator.seeds.state)
@@ -77,7 +77,7 @@ class TensorPool(Pool):
         limit = _checks.optional(_checks.count)("max_episode_steps", self._max_steps or self.env.max_episode_steps)
         simulator = Simulator(self.env, self.interface, self.num_envs, limit, self.use_masks)
         if assigned and not is_foreign:
-            rehearse(simulator)
+            dry_run(simulator)
         program = (simulator.masked, None if is_foreign else simulator.trace())
         self._attributes = self._read_attributes()
         if program == self._program:
@@ -93,7 +93,7 @@ class TensorPool(Pool):
         action = self.interface.actions.to_env(np.zeros((self.num_envs, *actions.shape), actions.dtype))
         self._function.trace((self.running, narrowed(actions.stack(action))))
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: np.ndarray) -> TimeStep:
         outcome: Outcome
         self.running, outcome = self._function((self.running, narrowed(self.interface.actions.stack(actions))))
         frame = self.running.episodes.frame
@@ -106,13 +106,13 @@ class TensorPool(Pool):
         ends = [End(row, bool(outcome.terminated[row]), outcome.frame.at([row]), info(row)) for row in rows]
         if ends and self._restarts:
             self.interface.check(frame)
-        return Step(frame, as_rewards(outcome.reward, self.num_envs), ends, info)
+        return TimeStep(frame, as_rewards(outcome.reward, self.num_envs), ends, info)
 
-    def _read_interface(self) -> Interface:
+    def _read_interface(self) -> Spec:
         names = ("observation_space", "action_space")
         if missing := [name for name in names if getattr(self.env, name, None) is None]:
             raise ValueError(f"{type(self.env).__name__} has no `{missing[0]}`. Give it that of one copy.")
-        return Interface(*(as_gymnasium(name, getattr(self.env, name)) for name in names))
+        return Spec(*(as_gymnasium(name, getattr(self.env, name)) for name in names))
 
     def _read_attributes(self) -> dict[str, object]:
         return dict(getattr(self._given, "__dict__", {}))

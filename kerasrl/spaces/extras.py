@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from gymnasium import spaces
 
-from kerasrl.envs.observations import BadValue, Leaf
-from kerasrl.envs.spaces import as_gymnasium
+from kerasrl.spaces.config import as_gymnasium
+from kerasrl.spaces.observations import BadValue, Leaf
 
 # What a central critic sees before and after a step. It is stored as two more extras.
 CENTRAL, NEXT_CENTRAL = "central_state", "next_central_state"

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from kerasrl.envs.access import Errand, run_here
-from kerasrl.envs.claims import Claim, close_unclaimed
+from kerasrl.envs.access import EnvCall, run_here
 from kerasrl.envs.games.game import Game, Rules, Turn
 from kerasrl.envs.games.parallel import ParallelGame
 from kerasrl.envs.games.roster import Roster
 from kerasrl.envs.games.turn_based import TurnBasedGame
-from kerasrl.envs.observations import BadValue
+from kerasrl.envs.leases import EnvLease, close_unleased
+from kerasrl.spaces.observations import BadValue
 
 
 class Reset(NamedTuple):
@@ -49,7 +49,7 @@ class Games:
     def count_objects(self) -> int:
         return self.count
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
         raise NotImplementedError
 
     def was_disturbed(self) -> bool:
@@ -72,14 +72,14 @@ class LocalGames(Games):
     def __init__(self, envs: Sequence[Any], owned: bool) -> None:
         self.roster, self.count, self._envs = Roster.of(envs[0]), len(envs), envs
         self._games = [as_game(env, self.roster) for env in envs]
-        self._claim, self._owned = Claim(envs), envs if owned else ()
+        self._lease, self._owned = EnvLease(envs), envs if owned else ()
 
     def set_rules(self, rules: Rules) -> None:
         for game in self._games:
             game.rules = rules
 
     def central_size(self) -> int:
-        self._claim.take_turn()
+        self._lease.take_turn()
         return next(len(turn.central) for turn in self._games[0].reset(0) if turn.central is not None)
 
     def masks_in_info(self) -> bool:
@@ -90,7 +90,7 @@ class LocalGames(Games):
 
     def play(self, moves: Sequence[Move]) -> list[list[Turn]]:
         if all(isinstance(move, Reset) for move in moves):
-            self._claim.take_turn()
+            self._lease.take_turn()
         results: list[list[Turn]] = []
         try:
             for game, move in zip(self._games, moves):
@@ -100,15 +100,15 @@ class LocalGames(Games):
             raise
         return results
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
-        return run_here(self._envs, errands)
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
+        return run_here(self._envs, calls)
 
     def was_disturbed(self) -> bool:
-        return self._claim.disturbed
+        return self._lease.disturbed
 
     def close(self) -> None:
-        self._claim.release()
-        close_unclaimed(self._owned)
+        self._lease.release()
+        close_unleased(self._owned)
 
 
 def as_game(env: object, roster: Roster) -> Game:

@@ -7,11 +7,11 @@ import numpy as np
 
 from kerasrl import _checks
 from kerasrl._types import Batch
-from kerasrl.envs.extras import Extras
-from kerasrl.envs.interface import Interface
-from kerasrl.memory.frames import Stacking
-from kerasrl.memory.replay import ReplayBuffer
-from kerasrl.memory.store import Store, StoreHeader
+from kerasrl.experience.frames import Stacking
+from kerasrl.experience.replay import ReplayBuffer
+from kerasrl.experience.storage import Store, StoreHeader
+from kerasrl.spaces.extras import Extras
+from kerasrl.spaces.spec import Spec
 
 # Keeps a step with no error drawable.
 _MIN_PRIORITY = 1e-6
@@ -58,7 +58,7 @@ class PrioritizedStore(Store):
         follows_file: Whether a file's replaces it.
     """
 
-    def __init__(self, capacity: int, interface: Interface, extras: Extras, alpha: float) -> None:
+    def __init__(self, capacity: int, interface: Spec, extras: Extras, alpha: float) -> None:
         super().__init__(capacity, interface, extras)
         self._alpha, self._highest = alpha, 1.0
         self.beta, self.follows_file = 1.0, True
@@ -157,7 +157,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "alpha": self.alpha, "beta": self.beta}
 
-    def make_store(self, interface: Interface, extras: Extras) -> Store:
+    def make_store(self, interface: Spec, extras: Extras) -> Store:
         store = PrioritizedStore(self.capacity, interface, extras, self.alpha)
         self._give_beta(store)
         return store

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from kerasrl import _checks
 from kerasrl._types import Batch
-from kerasrl.envs.extras import Extras
-from kerasrl.envs.interface import Interface
-from kerasrl.memory.store import Store
+from kerasrl.experience.storage import Store
+from kerasrl.spaces.extras import Extras
+from kerasrl.spaces.spec import Spec
 
 
 class Horizon(NamedTuple):
@@ -34,7 +34,7 @@ class Owner(NamedTuple):
 class ReplayBuffer:
     """Holds an off-policy agent's latest steps, and draws batches from them uniformly.
 
-    Observations are stored raw and once, also the frames of a stack. Memory is taken as the buffer fills.
+    ObservationLayout are stored raw and once, also the frames of a stack. Memory is taken as the buffer fills.
     `len(replay)` counts the steps held.
 
     Example:
@@ -106,7 +106,7 @@ class ReplayBuffer:
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**config)
 
-    def make_store(self, interface: Interface, extras: Extras) -> Store:
+    def make_store(self, interface: Spec, extras: Extras) -> Store:
         """Makes the storage. The agent calls it when it is built, so you need not."""
         return Store(self.capacity, interface, extras)
 

@@ -5,11 +5,11 @@ import pytest
 from gymnasium import spaces
 
 from kerasrl import PrioritizedReplayBuffer, ReplayBuffer
-from kerasrl.envs.extras import Extras
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import Interface
-from kerasrl.memory.replay import Owner
-from kerasrl.memory.segment import Transitions
+from kerasrl.experience.replay import Owner
+from kerasrl.experience.segment import Transitions
+from kerasrl.spaces.extras import Extras
+from kerasrl.spaces.observations import Observation
+from kerasrl.spaces.spec import Spec
 
 GAMMA = 0.9
 # For each kind of observation: its shape, and the axis and channels of its stack.
@@ -17,7 +17,7 @@ KINDS = {"vector": ((3,), 0, 3), "first": ((4, 6, 5), 0, 1), "last": ((13, 5, 3)
 
 
 def bound(replay, shape, n_step=1):
-    interface = Interface(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
+    interface = Spec(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
     replay.store = replay.make_store(interface, Extras({}))
     replay.owner = Owner(np.random.default_rng(0), lambda: (GAMMA, n_step), take_logged=None)
     return replay
@@ -43,7 +43,7 @@ def history(rng, kind, count, streams, end_rate=0.25, jump_rate=0.1):
 
 def add(replay, steps, consecutive=True):
     before, action, reward, after, *rest = map(np.array, zip(*steps))
-    replay.store.add(Transitions(Frame((before,)), action, reward, Frame((after,)), *rest), consecutive)
+    replay.store.add(Transitions(Observation((before,)), action, reward, Observation((after,)), *rest), consecutive)
 
 
 def window(steps, first, n_step):

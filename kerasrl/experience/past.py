@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kerasrl.memory.limits import require_memory
+from kerasrl.experience.limits import require_memory
 
 Weights = list[np.ndarray]
 

@@ -8,13 +8,13 @@ from typing import NotRequired, Protocol, TypedDict
 import numpy as np
 
 from kerasrl._types import Batch
-from kerasrl.envs.extras import Extras
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import Interface
-from kerasrl.memory.episodes import Episodes
-from kerasrl.memory.frames import FrameStore, Stacking, find_stacking, frames_equal, slot_parts
-from kerasrl.memory.limits import require_memory
-from kerasrl.memory.segment import LOGGED_STREAM, Transitions
+from kerasrl.experience.episodes import Episodes
+from kerasrl.experience.frames import FrameStore, Stacking, find_stacking, frames_equal, slot_parts
+from kerasrl.experience.limits import require_memory
+from kerasrl.experience.segment import LOGGED_STREAM, Transitions
+from kerasrl.spaces.extras import Extras
+from kerasrl.spaces.observations import Observation
+from kerasrl.spaces.spec import Spec
 
 # Linking takes Python objects for each row, so many rows are added in parts.
 _ROWS_AT_ONCE = 1 << 14
@@ -47,7 +47,7 @@ class Store:
         mirror: While a compiled loop runs, its copy of the steps.
     """
 
-    def __init__(self, capacity: int, interface: Interface, extras: Extras) -> None:
+    def __init__(self, capacity: int, interface: Spec, extras: Extras) -> None:
         self.capacity, self.interface, self.extras = capacity, interface, extras
         example = interface.zeros((1,), masked=False).arrays
         # The best case, since only real steps show whether images are stacked.
@@ -124,7 +124,7 @@ class Store:
                 batch[prefix + "action_mask"] = frame.mask
         return batch
 
-    def read(self, references: np.ndarray) -> Frame:
+    def read(self, references: np.ndarray) -> Observation:
         """The frames at these slots, or at what `following` gave."""
         return self.interface.from_arrays(self.frames.read(references))
 
@@ -274,7 +274,7 @@ class Store:
             self._episodes.add([previous_slots.get(row, -1) for row in range(len(rows))])
 
 
-def _chained(followers: dict[int, int], ends: Frame, rows: Transitions) -> dict[int, int]:
+def _chained(followers: dict[int, int], ends: Observation, rows: Transitions) -> dict[int, int]:
     """The `followers` whose row starts where the step before it ended."""
     starts = rows.frame.at(list(followers.values()))
     return dict(itertools.compress(followers.items(), frames_equal(ends, starts).tolist()))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kerasrl._types import Batch
-from kerasrl.memory.replay import Horizon
-from kerasrl.memory.store import Store
+from kerasrl.experience.replay import Horizon
+from kerasrl.experience.storage import Store
 
 # The extra column that holds the state in which each step was acted on.
 STATE = "initial_state"

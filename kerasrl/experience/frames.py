@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerasrl.envs.frame import Frame
+from kerasrl.spaces.observations import Observation
 
 # The arrays of a frame. The store treats them all alike.
 Arrays = Sequence[np.ndarray]
@@ -52,7 +52,7 @@ def rows_equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (first == second).all(axis=tuple(range(1, first.ndim)))
 
 
-def frames_equal(first: Frame, second: Frame) -> np.ndarray:
+def frames_equal(first: Observation, second: Observation) -> np.ndarray:
     return np.all([rows_equal(a, b) for a, b in zip(first.arrays, second.arrays)], axis=0)
 
 

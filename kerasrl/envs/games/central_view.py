@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl.envs.games.roster import Roster
-from kerasrl.envs.observations import BadValue
+from kerasrl.spaces.observations import BadValue
 
 # It goes through dense layers, and each step stores it twice.
 MOST_NUMBERS = 20_000

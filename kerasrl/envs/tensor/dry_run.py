@@ -6,11 +6,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasrl.envs.observations import BadValue
 from kerasrl.envs.tensor.simulator import Episodes, Simulator, narrowed
+from kerasrl.spaces.observations import BadValue
 
 
-def rehearse(simulator: Simulator) -> None:
+def dry_run(simulator: Simulator) -> None:
     # The first step may build layers and fill caches.
     env, first = simulator.env, _play(simulator)
     before, second, after = _contents(env), _play(simulator), _contents(env)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerasrl.envs.frame import Frame
+from kerasrl.spaces.observations import Observation
 
 
 class Demonstrations(NamedTuple):
     """Steps as rows. `starts` marks each episode's first."""
 
-    frame: Frame
+    frame: Observation
     action: np.ndarray
     starts: np.ndarray
 

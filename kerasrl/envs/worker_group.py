@@ -1,7 +1,7 @@
 """The actors of one run: other processes, here or on other machines.
 
-An actor is a `Server` with a few environments, and holds no model. A transport, `workers` or `ray`,
-supplies an `Actor` to reach each one.
+An actor is a `EnvHost` with a few environments, and holds no model. A transport, `workers` or `ray`,
+supplies an `WorkerHandle` to reach each one.
 """
 
 import dataclasses
@@ -13,17 +13,17 @@ from typing import Any, Self
 import gymnasium
 import numpy as np
 
-from kerasrl.envs.access import Errand
+from kerasrl.envs.access import EnvCall
 from kerasrl.envs.games.roster import Roster
-from kerasrl.envs.interface import Interface
-from kerasrl.envs.observations import BadValue
-from kerasrl.envs.server import Answer, Opened, Recipe
+from kerasrl.envs.host import Answer, Opened, Recipe
+from kerasrl.spaces.observations import BadValue
+from kerasrl.spaces.spec import Spec
 
 # An actor that is silent for this long is reported, and again each time that its silence has doubled.
 SILENCE_SECONDS = 60.0
 
 
-class ActorFailed(RuntimeError):
+class WorkerFailed(RuntimeError):
     """An actor raised, died or hung. The message has its traceback, where there is one."""
 
 
@@ -35,18 +35,18 @@ def maker_of(env: Callable[[], object] | str, max_steps: int | None = None) -> C
     return partial(gymnasium.make, gymnasium.registry.get(env, env), max_episode_steps=max_steps)
 
 
-class Actor:
-    """The learner's handle on one `Server`. Making one must not wait long. One request is open at a time."""
+class WorkerHandle:
+    """The learner's handle on one `EnvHost`. Making one must not wait long. One request is open at a time."""
 
     def request(self, method: str, *arguments: object) -> None:
         """Sends a request without waiting. A failure shows in `result`."""
         raise NotImplementedError
 
     def result(self, timeout: float) -> Answer | None:
-        """The server's answer, or None if the time is up. Raises `ActorFailed` if the actor is gone."""
+        """The server's answer, or None if the time is up. Raises `WorkerFailed` if the actor is gone."""
         raise NotImplementedError
 
-    def share(self, interface: Interface, rows: int) -> list[np.ndarray] | None:
+    def share(self, interface: Spec, rows: int) -> list[np.ndarray] | None:
         """Shared memory into which the server will write its frames, if the transport has any."""
         return None
 
@@ -64,7 +64,7 @@ class Actor:
         raise NotImplementedError
 
 
-class Crew:
+class WorkerGroup:
     """Spreads environments evenly over actors, and passes requests to them.
 
     Attributes:
@@ -72,7 +72,7 @@ class Crew:
         busy: The actors whose request is open.
     """
 
-    def __init__(self, launch: Callable[[], Actor], recipe: Recipe, workers: int) -> None:
+    def __init__(self, launch: Callable[[], WorkerHandle], recipe: Recipe, workers: int) -> None:
         if workers > recipe.count:
             raise ValueError(
                 f"`workers` is {workers}, which is more than the {recipe.count} environments. Raise `num_envs`."
@@ -80,7 +80,7 @@ class Crew:
         self.num_envs, self._launch = recipe.count, launch
         self.spans = np.array_split(np.arange(recipe.count), workers)
         self.recipes = [dataclasses.replace(recipe, count=len(span)) for span in self.spans]
-        self.actors: list[Actor] = []
+        self.actors: list[WorkerHandle] = []
         self.busy: set[int] = set()
 
     def start(self) -> Opened | Roster:
@@ -114,31 +114,31 @@ class Crew:
         span = self.spans[index]
         try:
             outcome, value = self._await(index)
-        except ActorFailed as error:
+        except WorkerFailed as error:
             outcome, value = "failed", str(error)
         self.busy.discard(index)
         if outcome == "bad value":
             raise BadValue(value[0], value[1], int(span[value[2]]))
         if outcome == "failed":
-            raise ActorFailed(f"The worker for environments {span[0]} to {span[-1]} failed:\n\n{value}")
+            raise WorkerFailed(f"The worker for environments {span[0]} to {span[-1]} failed:\n\n{value}")
         return value
 
-    def run_errands(self, errands: Sequence[Errand]) -> list[object]:
+    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
         """One for each environment. No request may be open."""
-        shares = [[errands[row] for row in span] for span in self.spans]
+        shares = [[calls[row] for row in span] for span in self.spans]
         try:
             for index, share in enumerate(shares):
-                self.request(index, "run_errands", share)
+                self.request(index, "run_calls", share)
             answers = [self.result(index) for index in range(len(shares))]
-        except (ActorFailed, TypeError):
+        except (WorkerFailed, TypeError):
             self.drop_requests()
             raise
         for answer in answers:
             if isinstance(answer, AttributeError):
                 raise answer
-        if errands[0].verb == "set":
+        if calls[0].verb == "set":
             for recipe, share in zip(self.recipes, shares):
-                recipe.assigned = {**recipe.assigned, errands[0].name: share}
+                recipe.assigned = {**recipe.assigned, calls[0].name: share}
         return [result for answer in answers for result in answer]
 
     def drop_requests(self) -> None:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kerasrl.envs.extras import Extras
-from kerasrl.envs.frame import Frame
-from kerasrl.envs.interface import Interface
-from kerasrl.memory.frames import frames_equal
+from kerasrl.experience.frames import frames_equal
+from kerasrl.spaces.extras import Extras
+from kerasrl.spaces.observations import Observation
+from kerasrl.spaces.spec import Spec
 
 # Logged data is stream 0, the streams of `observe` are negative, and environments are positive.
 LOGGED_STREAM = 0
@@ -24,14 +24,14 @@ def new_streams(count: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Spec:
+class StepSpec:
     """What a step of a built agent holds.
 
     Attributes:
         state_size: The numbers in a recurrent policy's state, or 0.
     """
 
-    interface: Interface
+    interface: Spec
     extras: Extras
     state_size: int = 0
 
@@ -42,7 +42,7 @@ class Final:
 
     time: int
     column: int
-    frame: Frame
+    frame: Observation
     state: np.ndarray | None = None
 
 
@@ -50,10 +50,10 @@ class Final:
 class Transitions:
     """Steps as rows, oldest first."""
 
-    frame: Frame
+    frame: Observation
     action: np.ndarray
     reward: np.ndarray
-    next_frame: Frame
+    next_frame: Observation
     terminated: np.ndarray
     ended: np.ndarray
     stream: np.ndarray
@@ -87,7 +87,7 @@ class Segment:
     `finals`. Steps that are not `valid` are padding. `states` are the recurrent states at `frames`.
     """
 
-    def __init__(self, spec: Spec, length: int, streams: np.ndarray, masked: bool) -> None:
+    def __init__(self, spec: StepSpec, length: int, streams: np.ndarray, masked: bool) -> None:
         actions, width = spec.interface.actions, len(streams)
         shape = self.shape = (length, width)
         self.streams = streams
@@ -120,7 +120,7 @@ class Segment:
         self.streams[column] = source.streams[source_column]
         self.finals += [Final(final.time, column, final.frame, final.state) for final in finals]
 
-    def next_frames(self) -> Frame:
+    def next_frames(self) -> Observation:
         """What each step led to."""
         following = self.frames.at(slice(1, None))
         if self.finals:

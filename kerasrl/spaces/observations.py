@@ -1,13 +1,54 @@
 """An observation space as a flat list of leaves, and the checks that each leaf's values pass."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from kerasrl._types import Nest
+from kerasrl._types import Nest, Tensor
+
+Index = int | slice | list[int] | np.ndarray | tuple[int | slice | np.ndarray, ...]
+
+
+class Observation(NamedTuple):
+    """Checked observations: an array for each leaf, and their action masks if any. All share their leading axes."""
+
+    leaves: tuple[Tensor, ...]
+    mask: Tensor | None = None
+
+    @property
+    def arrays(self) -> tuple[Tensor, ...]:
+        return self.leaves if self.mask is None else (*self.leaves, self.mask)
+
+    @property
+    def masked(self) -> bool:
+        return self.mask is not None
+
+    @property
+    def size(self) -> int:
+        """The length of the first axis."""
+        return len(self.leaves[0])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Observation":
+        leaves = tuple([function(leaf) for leaf in self.leaves])
+        return Observation(leaves, None if self.mask is None else function(self.mask))
+
+    def at(self, index: Index) -> "Observation":
+        return self.map(lambda array: array[index])
+
+    def copy(self) -> "Observation":
+        return self.map(np.array)
+
+    def write(self, index: Index, source: "Observation") -> None:
+        for array, value in zip(self.arrays, source.arrays):
+            array[index] = value
+
+
+def concatenate(parts: Sequence[Observation]) -> Observation:
+    leaves = tuple([np.concatenate(arrays) for arrays in zip(*[part.leaves for part in parts])])
+    return Observation(leaves, np.concatenate([part.arrays[-1] for part in parts]) if parts[0].masked else None)
 
 
 class BadValue(ValueError):
@@ -77,7 +118,7 @@ class Leaf:
         return BadValue(f"{'NaN' if value != value else value} in {self.label}{index or ''}", fix, row)
 
 
-class Observations:
+class ObservationLayout:
     """The leaves of an observation space, with Dict keys in sorted order."""
 
     def __init__(self, space: spaces.Space) -> None:
@@ -107,10 +148,10 @@ class Observations:
         """The inverse of `flatten`."""
         return _nest(self.space, iter(values))
 
-    def matches(self, other: "Observations") -> bool:
+    def matches(self, other: "ObservationLayout") -> bool:
         """Whether a network for one can read the other. A Box's bounds often follow the data: they may differ."""
 
-        def traits(layout: Observations) -> list[object]:
+        def traits(layout: ObservationLayout) -> list[object]:
             return [
                 (leaf.path, leaf.shape, leaf.dtype, leaf.is_image, leaf.is_box or leaf.space) for leaf in layout.leaves
             ]

@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.actions import Actions, BoxActions, DiscreteActions
-from kerasrl.envs.observations import BadValue
+from kerasrl.spaces.actions import Actions, BoxActions, DiscreteActions
+from kerasrl.spaces.observations import BadValue
 
 Path = tuple[str | int, ...]
 

@@ -16,7 +16,7 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.observations import BadValue
+from kerasrl.spaces.observations import BadValue
 
 # Bounds such as float32's maximum stand for "no bound".
 _UNBOUNDED = 1e30
