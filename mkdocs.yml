@@ -38,4 +38,4 @@ nav:
   - Guides: [logs.md, callbacks.md, networks.md, harder.md, players.md, compiled.md, own-data.md, new-algorithm.md]
   - Shipping and scaling: [saving.md, serving.md, scaling.md, cluster.md]
   - Help: [troubleshooting.md, migration.md, platforms.md]
-  - Reference: [api.md, scores.md, speed.md, architecture.md, contributing.md]
+  - Reference: [api.md, scores.md, speed.md, architecture.md, changelog.md, contributing.md]

@@ -34,7 +34,7 @@ RNG = np.random.default_rng(0)
 def ours(name: str) -> tuple[Callable[[], Any], int]:
     """One cycle's updates, and the number of trained weights."""
     import kerasrl
-    from kerasrl.experience.segment import Segment
+    from kerasrl.experience.trajectory import Trajectory, new_streams
 
     if name == "SAC":
         seen, taken, batch, updates = SAC_SIZES.values()
@@ -49,11 +49,16 @@ def ours(name: str) -> tuple[Callable[[], Any], int]:
     agent.compile()
     # Past `fit`, so that neither environments nor acting are timed.
     parts = agent._built_parts()
-    segment = Segment(parts.policy.spec, shape[0], np.arange(shape[1]), masked=False)
-    (frames,) = segment.frames.leaves
-    frames[:] = RNG.integers(2 if name == "SAC" else 256, size=frames.shape, dtype=np.uint8)
-    segment.reward[:] = RNG.normal(size=shape)
-    return lambda: parts.memory.learn(segment), sum(int(np.prod(weight.shape)) for weight in agent.trainable_weights)
+    steps = Trajectory.zeros(parts.spec, shape, masked=False, with_log_prob=name == "IMPALA")
+    for (frames,) in (steps.observation.leaves, steps.next_observation.leaves):
+        frames[:] = RNG.integers(2 if name == "SAC" else 256, size=frames.shape, dtype=np.uint8)
+    steps.reward[:], steps.stream[:] = RNG.normal(size=shape), new_streams(shape[1])
+
+    def cycle() -> object:
+        parts.memory.add(steps)
+        return parts.memory.learn()
+
+    return cycle, sum(int(np.prod(weight.shape)) for weight in agent.trainable_weights)
 
 
 def theirs(name: str) -> tuple[Callable[[], Any], int]:

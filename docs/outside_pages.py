@@ -14,6 +14,7 @@ def on_files(files, config):
     pages["examples/index.md"] = "# Examples\n\n" + "".join(f"- [{path.name}]({path.stem}.md)\n" for path in examples)
     pages["index.md"] = (ROOT / "README.md").read_text()
     pages["contributing.md"] = (ROOT / "CONTRIBUTING.md").read_text()
+    pages["changelog.md"] = (ROOT / "CHANGELOG.md").read_text()
     for name, text in pages.items():
         files.append(File.generated(config, name, content=text))
     return files
@@ -21,5 +22,5 @@ def on_files(files, config):
 
 def on_page_markdown(markdown, **_):
     markdown = re.sub(r"\]\((\.\./|docs/)", "](", markdown).replace("](CONTRIBUTING.md", "](contributing.md")
-    markdown = markdown.replace("](examples)", "](examples/index.md)")
+    markdown = markdown.replace("](CHANGELOG.md", "](changelog.md").replace("](examples)", "](examples/index.md)")
     return re.sub(r"\]\(examples/(\w+)\.py\)", r"](examples/\1.md)", markdown)

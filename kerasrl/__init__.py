@@ -1,7 +1,5 @@
 """Reinforcement learning that feels like Keras."""
 
-import keras as _keras
-
 from kerasrl import callbacks, envs, networks, ops
 from kerasrl._plotting import plot_history
 from kerasrl._schedules import BySteps
@@ -15,19 +13,14 @@ from kerasrl.agents.off_policy import OffPolicyAgent
 from kerasrl.agents.on_policy import OnPolicyAgent
 from kerasrl.agents.ppo import PPO
 from kerasrl.agents.sac import SAC
+from kerasrl.agents.settings import Scheduled
 from kerasrl.agents.td3 import TD3
 from kerasrl.agents.team import Team
 from kerasrl.envs.games.versus import SelfPlay
-from kerasrl.experience.hindsight import HindsightReplayBuffer
-from kerasrl.experience.prioritized import PrioritizedReplayBuffer
-from kerasrl.experience.replay import ReplayBuffer
+from kerasrl.experience.replay import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 from kerasrl.saving.checkpoint import load_agent
 
 __version__ = "0.2.0"
-
-# Registered here, because `memory` does not import Keras.
-for _class in (ReplayBuffer, PrioritizedReplayBuffer, HindsightReplayBuffer):
-    _keras.saving.register_keras_serializable("kerasrl")(_class)
 
 __all__ = [
     "A2C",
@@ -46,6 +39,7 @@ __all__ = [
     "OrnsteinUhlenbeckNoise",
     "PrioritizedReplayBuffer",
     "ReplayBuffer",
+    "Scheduled",
     "SelfPlay",
     "Team",
     "callbacks",

@@ -100,6 +100,7 @@ def logged(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=name_of)
+@pytest.mark.slow
 def test_a_pages_code_runs(page, logged):
     blocks, namespace = blocks_of(page), {"__name__": "__main__"}
     assert len(blocks) == page.read_text().count("```python"), "A block is indented or not closed."

@@ -18,6 +18,7 @@ FOOTBALL = "--num-actors 1 --num-envs 2 --frames-per-checkpoint 256 --total-envi
 RUNS = {
     "ad_spend_compiled": ("--steps 200000", r"closes (-?\d+\.\d)% of the gap", None),
     "ad_spend_ddpg": ("--steps 5000", r"closes (-?\d+\.\d)% of the gap", None),
+    "attention_ppo": ("", r"PPO names the signal in (\d+)%.*\nAttentionPPO names the signal in (\d+)%", None),
     "atari_dqn": ("--steps 128 --capacity 1000 --episodes 1", r"episode_return\W+-\d\d", "runs/atari/Pong/*.h5"),
     "car_racing_ppo": ("--steps 1024 --episodes 1", r"CarRacing-v3: -?\d+", "runs/car_racing/video/*.mp4"),
     "cartpole": ("--steps 30000", r"scores (\d+) of 500", "policy/saved_model.pb"),
@@ -26,8 +27,10 @@ RUNS = {
     "curiosity_ppo": ("", r"PPO opens the lock in (\d+)%.*\nCuriousPPO opens the lock in (\d+)%", None),
     "custom_a2c": ("--steps 40000", r"A2C scores (\d+)\. Random actions score (\d+)\.", None),
     "football_impala": (f"{FOOTBALL} 256 --episodes 1", r"After 256 frames.* of 1 ", "runs/football/*/agent.keras"),
+    "pqn": ("", r"PQN scores (\d+) of 500", None),
     "pricing_ppo": ("--steps 40000", r"closes (-?\d+\.\d)% of the gap", None),
     "spread_ppo": ("--steps 4800", r"Each player scores -\d+", "spread.png"),
+    "td7": ("", r"TD7 scores (-\d+)", None),
     "trading_compiled": ("--steps 30000", r"DQN ([+-]\d+\.\d)%, buy-and-hold ([+-]\d+\.\d)%", None),
     "trading_dqn": ("--steps 20000", r"DQN (\S+)%, buy-and-hold (\S+)%\.\n.*Sharpe ratio of (\S+)", "trades.png"),
     "tune": ("--trials 2 --steps 2048", r"best settings are .*units.* score \d+", "runs/tuning/oracle.json"),
@@ -36,12 +39,15 @@ RUNS = {
 SCORES = {
     "ad_spend_compiled": lambda gap_closed: gap_closed >= 70,
     "ad_spend_ddpg": lambda gap_closed: gap_closed >= 70,
+    "attention_ppo": lambda plain, attentive: plain <= 35 and attentive >= 90,
     "cartpole": lambda score: score >= 300,
     "connect_four": lambda won: won >= 70,
     "constrained_ppo": lambda plain_cost, score, cost: cost <= 3 < plain_cost and score >= 9,
     "curiosity_ppo": lambda plain, curious: plain <= 10 and curious >= 90,
     "custom_a2c": lambda score, random: score >= 5 * random,
+    "pqn": lambda score: score >= 300,
     "pricing_ppo": lambda gap_closed: gap_closed >= 70,
+    "td7": lambda score: score >= -250,
     "trading_compiled": lambda learned, held: learned >= 2 * held > 0,
     "trading_dqn": lambda learned, held, sharpe: learned >= 2 * held > 0 and sharpe > 1,
 }
@@ -62,7 +68,7 @@ def run(tmp_path, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_short_run(name, run, tmp_path, monkeypatch):
     arguments, printed, written = RUNS[name]
     found = re.search(printed, run(name, arguments))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import kerasrl
-from tests.toys import AGENTS, reference
+from tests.toys import AGENTS, Steady, fit, reference, small
 
 ALGORITHMS = [f"kerasrl.agents.{name}" for name in ("ppo", "a2c", "impala", "dqn", "ddpg", "td3", "sac")]
 ALGORITHMS += ["kerasrl.compat._learners"]
@@ -76,3 +76,16 @@ def test_what_an_algorithm_takes_from_its_bases_is_in_the_reference(name):
         taken |= (used_by(definition) | defined_by(definition)) & inherited(getattr(module, cls), "kerasrl")
     assert taken
     assert {name for name in taken if not name.startswith("_")} - documented == set()
+
+
+@pytest.mark.tensorflow
+def test_the_way_from_fit_to_train_step_is_short():
+    root, depths = str(Path(kerasrl.__file__).parent), []
+
+    class Counting(kerasrl.PPO):
+        def train_step(self, data):
+            depths.append(sum(frame.filename.startswith(root) for frame in inspect.stack(0)))
+            return super().train_step(data)
+
+    fit(small(Counting, compile_with={"run_eagerly": True}), Steady, 16, epochs=1)
+    assert max(depths) <= 12

@@ -29,7 +29,7 @@ def reference():
     """The full names that docs/api.md lists."""
     names = set()
     for path, options in re.findall(r"^::: (\S+)\n((?: .*\n)*)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE):
-        members = re.findall(r"\w+", options.partition("members:")[2])
+        members = re.findall(r"\w+", options.partition(" members:")[2])
         names |= {path, *(f"{path}.{member}" for member in members)}
     return names
 

@@ -1,4 +1,4 @@
-"""An agent's policy on raw frames: as tensors, and compiled for arrays."""
+"""An agent's policy on raw observations: as tensors, and compiled for arrays."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -12,11 +12,8 @@ from keras import ops
 from kerasrl import backend
 from kerasrl._types import Nest, Tensor
 from kerasrl.experience.past import Weights
-from kerasrl.experience.segment import StepSpec
-from kerasrl.learning.clock import Clock, Time
-from kerasrl.learning.compiler import Compiler
-from kerasrl.learning.scaling import Scaling
-from kerasrl.networks.states import StateLayout
+from kerasrl.learning.clock import Time
+from kerasrl.learning.updates import Training
 from kerasrl.ops import Distribution
 from kerasrl.spaces.observations import Observation
 
@@ -35,21 +32,9 @@ class Choice(NamedTuple):
     state: Tensor | None
 
 
-class PolicyHooks(NamedTuple):
-    """The agent's bound methods. `step` and `value` take a coded observation, a state and a mask."""
-
-    step: Callable[[Nest, Nest, Tensor | None], tuple[Distribution, Nest]]
-    value: Callable[[Nest, Nest, Tensor | None], Tensor]
-    initial_state: Callable[[int], Nest]
-    noise_correlation: Callable[[], float]
-    is_warming_up: Callable[[], bool]
-    variables: Callable[[], list[keras.Variable]]
-    weights: Callable[[], list[keras.Variable]]
-
-
-# From a frame, a packed state or None, and noise or None.
+# From an observation, a packed state or None, and noise or None.
 Step = Callable[[Observation, Tensor | None, Tensor | None], Choice]
-# From a frame, and a packed state or None.
+# From an observation, and a packed state or None.
 Query = Callable[[Observation, Tensor | None], Tensor]
 
 
@@ -58,20 +43,16 @@ class Policy:
 
     Args:
         clips: Whether exploring Box actions are clipped to [-1, 1] before they are stored.
+
+    Attributes:
+        is_warming_up: Whether exploring actions should still be random.
     """
 
-    def __init__(
-        self,
-        hooks: PolicyHooks,
-        spec: StepSpec,
-        states: StateLayout,
-        scaling: Scaling,
-        clock: Clock,
-        compiler: Compiler,
-        clips: bool,
-    ) -> None:
-        self.hooks, self.spec, self._states, self._scaling = hooks, spec, states, scaling
-        self._clock, self._compiler, self._clips = clock, compiler, clips
+    def __init__(self, training: Training, clips: bool) -> None:
+        self.agent, self.spec, self.states = training.learner.agent, training.spec, training.states
+        self._scaling, self._clock, self._compiler = training.scaling, training.learner.clock, training.learner.compiler
+        self._clips = clips
+        self.is_warming_up: Callable[[], bool] = lambda: False
 
     # On tensors.
 
@@ -84,14 +65,14 @@ class Policy:
         if noise is not None and self._clips:
             action = ops.clip(action, -1.0, 1.0)
         log_prob = distribution.log_prob(action) if with_log_prob else None
-        return Choice(action, log_prob, None if state is None else self._states.pack(next_state))
+        return Choice(action, log_prob, None if state is None else self.states.pack(next_state, action))
 
     def initial_state(self, rows: Tensor) -> Tensor:
-        return ops.broadcast_to(self._states.pack(self.hooks.initial_state(1)), (rows, self.spec.state_size))
+        return ops.broadcast_to(self.states.pack(self.agent.initial_state(1)), (rows, self.spec.state_size))
 
     def state_value(self, frame: Observation, state: Tensor | None) -> Tensor:
         """In the units that the agent learns in."""
-        return self.hooks.value(self._scaling.encode(frame), self._unpack(state), frame.mask)
+        return self.agent.value_step(*self._arguments(frame, state), **self.states.previous(state))
 
     def value(self, frame: Observation, state: Tensor | None) -> Tensor:
         """In the environment's units."""
@@ -135,7 +116,7 @@ class Policy:
 
     def first_state(self) -> np.ndarray:
         """One row."""
-        return ops.convert_to_numpy(self._states.pack(self.hooks.initial_state(1)))
+        return ops.convert_to_numpy(self.states.pack(self.agent.initial_state(1)))
 
     def _bind(self, task: Mode | Query, masked: bool) -> Callable[..., list[np.ndarray]]:
         compiler = self._compiler
@@ -155,16 +136,16 @@ class Policy:
         It is bound to the time and, given an example of `weights`, to such arrays in place of the agent's own.
         """
         takes_noise = task in (Mode.EXPLORE, Mode.EXPLORE_WITH_LOG_PROB)
-        interface, state_size = self.spec.interface, self.spec.state_size
-        example = list(interface.zeros((1,), masked).arrays)
+        spec, state_size = self.spec, self.spec.state_size
+        example = list(spec.zeros((1,), masked).arrays)
         count = len(example)
         example += [np.zeros((1, state_size), np.float32)] if state_size else []
-        example += [np.zeros((1, interface.actions.noise_width), np.float32)] if takes_noise else []
+        example += [np.zeros((1, spec.actions.noise_width), np.float32)] if takes_noise else []
 
         def flat(fixed: list[Tensor], batches: list[Tensor]) -> list[Tensor]:
-            time, others = Time(*fixed[:2]), list(zip(self.hooks.weights(), fixed[2:]))
+            time, others = Time(*fixed[:2]), list(zip(self.agent.weights, fixed[2:]))
             state, noise = batches[count] if state_size else None, batches[-1] if takes_noise else None
-            frame = interface.from_arrays(batches[:count])
+            frame = spec.from_arrays(batches[:count])
             with self._clock.at(self._clock.unpack(time)), keras.StatelessScope(others) if others else nullcontext():
                 if not isinstance(task, Mode):
                     return [task(frame, state)]
@@ -172,10 +153,10 @@ class Policy:
                 return [tensor for tensor in choice if tensor is not None]
 
         compiler, fixed = self._compiler, (*self._clock.now(), *weights)
-        return backend.Inference(flat, fixed, example, self.hooks.variables(), compiler.jit(), compiler.run_eagerly)
+        return backend.Inference(flat, fixed, example, self.agent.variables, compiler.jit(), compiler.run_eagerly)
 
     def _distribution(self, frame: Observation, state: Tensor | None) -> tuple[Distribution, Nest]:
-        return self.hooks.step(self._scaling.encode(frame), self._unpack(state), frame.mask)
+        return self.agent.policy_step(*self._arguments(frame, state), **self.states.previous(state))
 
-    def _unpack(self, state: Tensor | None) -> Nest:
-        return None if state is None else self._states.unpack(state)
+    def _arguments(self, frame: Observation, state: Tensor | None) -> tuple[Nest, Nest, Tensor | None]:
+        return self._scaling.encode(frame), self.states.unpack(state), frame.mask

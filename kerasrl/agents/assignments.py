@@ -52,7 +52,10 @@ class Assignments:
         return {name: value for name, value in values.items() if is_plain(value) or not isinstance(value, list | dict)}
 
     def get_state(self) -> dict[str, Any]:
-        return {"assigned": {name: serialize_if_possible(value) for name, value in self.assigned().items()}}
+        return {
+            "assigned": {name: serialize_if_possible(value) for name, value in self.assigned().items()},
+            "strict": True,
+        }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         for name, config in state["assigned"].items():
@@ -62,12 +65,15 @@ class Assignments:
                 continue
             try:
                 value = keras.saving.deserialize_keras_object(config, {type(ours).__name__: type(ours)})
-            except (TypeError, ValueError):
-                warnings.warn(
+            except (TypeError, ValueError) as error:
+                message = (
                     f"The saved agent's `{name}` was a {config['class_name']}, which cannot be made from the file. "
-                    f"This agent keeps its own: {ours!r}. Assign it again, or register that class with Keras.",
-                    stacklevel=2,
+                    "Register that class with Keras, or assign one to this agent first."
                 )
+                # Files from before format 3 have always opened like this.
+                if state.get("strict"):
+                    raise ValueError(message) from error
+                warnings.warn(f"{message} This agent keeps its own: {ours!r}.", stacklevel=2)
             else:
                 self._assign(name, value)
 

@@ -5,29 +5,29 @@ from typing import Any
 
 import keras
 import numpy as np
-from gymnasium import spaces
 from keras import ops
 
 from kerasrl import _checks, backend
 from kerasrl._types import Batch, Nest, Tensor
 from kerasrl.acting.policy import Policy
-from kerasrl.acting.streams import read_logged
 from kerasrl.agents.agent import Agent, without_none
 from kerasrl.agents.settings import Setting, refuse_beside, takes_every_setting
-from kerasrl.experience.prioritized import PrioritizedReplayBuffer
-from kerasrl.experience.replay import Horizon, Owner, ReplayBuffer
-from kerasrl.experience.sequences import STATE, SequenceShape
-from kerasrl.learning.masking import Masking
+from kerasrl.experience.batches import Horizon, Window
+from kerasrl.experience.replay import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
+from kerasrl.learning.logged import read_logged
 from kerasrl.learning.recall import Recall
-from kerasrl.learning.replays import ReplayHooks, ReplayMemory, ReplaySettings
-from kerasrl.learning.scaling import Scaling
+from kerasrl.learning.replays import ReplayMemory
+from kerasrl.learning.updates import Training
 from kerasrl.networks.recurrent import RecurrentEncoder
 from kerasrl.networks.replica import Replica
-from kerasrl.networks.states import StateLayout
 from kerasrl.ops import Distribution
-from kerasrl.spaces.extras import Extras
+from kerasrl.spaces.observations import Leaf
 
 _BURN_IN = 8
+
+# Registered here, because `experience` does not import Keras.
+for _class in (ReplayBuffer, PrioritizedReplayBuffer, HindsightReplayBuffer):
+    keras.saving.register_keras_serializable("kerasrl")(_class)
 
 
 def _check_replay(name: str, replay: ReplayBuffer) -> ReplayBuffer:
@@ -51,6 +51,8 @@ class OffPolicyAgent(Agent):
             trains it. A batch's steps then come in sequences.
         sequence_length: The steps in each. By default 16.
         burn_in: Steps before a sequence that only bring its stored state up to date. By default 8.
+        window: For an algorithm of your own, as an argument or a class attribute. Above 1, `train_step` gets
+            `[batch, time]` steps of one episode, and any stored `initial_state`, from which to call `unroll`.
 
     Attributes:
         recurrent_network (keras.Model): What `recurrent_units` adds.
@@ -66,6 +68,7 @@ class OffPolicyAgent(Agent):
     recurrent_units = Setting(_checks.optional(_checks.units), fixed=True)
     sequence_length = Setting(_checks.optional(_checks.length), fixed=True)
     burn_in = Setting(_checks.optional(_checks.integer(0, 10_000)), fixed=True)
+    window = Setting(_checks.length, fixed=True)
 
     @takes_every_setting
     def __init__(
@@ -81,6 +84,7 @@ class OffPolicyAgent(Agent):
         recurrent_units: int | None = None,
         sequence_length: int | None = None,
         burn_in: int | None = None,
+        window: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -91,6 +95,8 @@ class OffPolicyAgent(Agent):
         self.recurrent_units, self.sequence_length, self.burn_in = recurrent_units, sequence_length, burn_in
         if recurrent_units is None and (sequence_length, burn_in) != (None, None):
             raise ValueError("`sequence_length` and `burn_in` apply to recurrent agents. Pass `recurrent_units` too.")
+        if window is not None or not hasattr(self, "window"):
+            self.window = 1 if window is None else window
         self._recall: Recall | None = None
 
     def sample_batch(self) -> Batch:
@@ -112,6 +118,11 @@ class OffPolicyAgent(Agent):
             observation, state = self.recurrent_network.step(observation, state)
         return self.policy(observation, **without_none(action_mask=action_mask)), state
 
+    def value_step(self, observation: Nest, state: Nest, action_mask: Tensor | None, **previous: Nest) -> Tensor:
+        if self.recurrent_units:
+            observation, state = self.recurrent_network.step(observation, state)[0], None
+        return super().value_step(observation, state, action_mask, **previous)
+
     @property
     def recurrent_variables(self) -> list[keras.Variable]:
         """The trainable variables that `recurrent_units` adds, if any."""
@@ -122,7 +133,7 @@ class OffPolicyAgent(Agent):
         return data["observation"] if self._recall is None else self._recall.with_gradients(data)
 
     def add_target(self, network: keras.Model) -> keras.Model:
-        """Returns a copy of a built network, which `update_targets` keeps near it."""
+        """Returns a copy of a built network, which `update_targets` keeps near it, or else its `follow(rate)`."""
         if not network.built:
             raise ValueError(f"`add_target` needs a built network. Start {network.name} with a `keras.Input`.")
         target, targets = Replica(network, f"target_{network.name}"), self._learner.targets
@@ -145,14 +156,6 @@ class OffPolicyAgent(Agent):
         else:
             backend.when(when, lambda: targets.follow(rate), lambda: (), self._learner.variables())
 
-    def build(self, input_shape: object) -> None:
-        if "_interface" in vars(self):
-            extras = {name: leaf.space for name, leaf in self._extras.leaves.items()}
-            if self.recurrent_units:
-                extras[STATE] = spaces.Box(-1, 1, (self.recurrent_units,), np.float32)
-            self.replay.store = self.replay.make_store(self._interface, Extras(extras))
-        super().build(input_shape)
-
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "replay" and self._assignments.recording:
@@ -167,73 +170,101 @@ class OffPolicyAgent(Agent):
         self._own_replay()
 
     def _check_recurrence(self) -> None:
-        if not self.recurrent_units:
+        if _checks.length("window", self.window) > 1:
+            if self.recurrent_units or type(self).train_step.__module__.startswith("kerasrl.agents."):
+                raise ValueError(
+                    "`window` is for a `train_step` of your own, which takes `[batch, time]`. For memory without "
+                    "one, pass `recurrent_units` alone."
+                )
+        elif not self.recurrent_units:
             return
         for name, model in self._given.models.items():
             if name != "encoder" and model is not None:
                 refuse_beside(f"`{name}`", recurrent_units=self.recurrent_units)
-        if self._has_own_sampling() or type(self.replay).sample not in (
-            ReplayBuffer.sample,
-            PrioritizedReplayBuffer.sample,
-        ):
+        if self._has_own_sampling() or type(self.replay).sample is not ReplayBuffer.sample:
             source = "your `sample_batch`" if self._has_own_sampling() else f"a {type(self.replay).__name__}"
             raise ValueError(
-                f"`recurrent_units` needs sequences, and {source} gives single steps. To show such an agent the past, "
-                "stack observations, as `gymnasium.wrappers.FrameStackObservation` does."
+                f"`{'recurrent_units' if self.recurrent_units else 'window'}` needs sequences, and {source} gives "
+                "single steps. To show such an agent the past, stack observations, as "
+                "`gymnasium.wrappers.FrameStackObservation` does."
             )
 
     def _build_recurrence(self) -> None:
+        self._check_recurrence()
         if self.recurrent_units:
-            self._check_recurrence()
             self.recurrent_network = RecurrentEncoder(self._factory, self.recurrent_units, self.sequence_length)
             self._factory.feature_width = self.recurrent_network.width
-            shape = SequenceShape(self._sequence_length(), _BURN_IN if self.burn_in is None else self.burn_in)
-            self._recall = Recall(self.recurrent_network, self.add_target(self.recurrent_network), shape)
+            window = Window(self._sequence_length(), _BURN_IN if self.burn_in is None else self.burn_in)
+            self._recall = Recall(self.recurrent_network, self.add_target(self.recurrent_network), window)
 
     def _sequence_length(self) -> int:
-        return self.sequence_length or super()._sequence_length()
-
-    def _value_of_state(self, observation: Nest, state: Nest, mask: Tensor | None) -> Tensor:
-        if self.recurrent_units:
-            observation, state = self.recurrent_network.step(observation, state)[0], None
-        return super()._value_of_state(observation, state, mask)
+        return self.sequence_length or (self.window if self.window > 1 else super()._sequence_length())
 
     def _has_own_sampling(self) -> bool:
         return type(self).sample_batch is not OffPolicyAgent.sample_batch
 
     def _own_replay(self) -> None:
-        self.replay.owner = Owner(self._clock.rng, self._horizon, self._take_logged)
-
-    def _horizon(self) -> Horizon:
-        settings = self._settings()
-        return Horizon(settings.gamma, settings.n_step)
+        self.replay.owner = _ReplayOwner(self)
 
     def _replay(self) -> ReplayBuffer:
         return self.replay
 
-    def _settings(self) -> ReplaySettings:
-        def read() -> ReplaySettings:
-            return ReplaySettings(**{name: getattr(self, name) for name in ReplaySettings._fields})
-
-        return self._compiler.cached(ReplaySettings, read)
-
-    def _make_memory(self, policy: Policy, states: StateLayout, scaling: Scaling, masking: Masking) -> ReplayMemory:
-        hooks = ReplayHooks(self._settings, self.prepare_batch, self.sample_batch if self._has_own_sampling() else None)
-        self._memory = ReplayMemory(self.replay, hooks, policy.spec, self._learner, scaling, masking, self._recall)
+    def _make_memory(self, training: Training, policy: Policy) -> ReplayMemory:
+        self._memory = ReplayMemory(self, training, self._has_own_sampling(), self._recall)
+        if self.window == 1 and not self._has_own_sampling() and self._needs_windows(policy):
+            self._memory.obstacle = (
+                "This policy learns what to remember, or takes `previous`, and single steps cannot train that. Set "
+                '`window`, and in your `train_step` get the policy from `self.unroll(data, data["initial_state"])`. '
+                "If its state is not meant to learn, pass that through `keras.ops.stop_gradient`."
+            )
         return self._memory
+
+    def _needs_windows(self, policy: Policy) -> bool:
+        """Whether it takes `previous`, or its state depends on weights that `recurrent_units` does not train."""
+        if policy.states.has_previous or type(self).policy_step is OffPolicyAgent.policy_step or not policy.states.size:
+            return policy.states.has_previous
+        trained = set(map(id, self.recurrent_variables))
+        variables = [variable for variable in self.trainable_variables if id(variable) not in trained]
+        observation = self._spec.zeros((2,), masked=False)
+        observation = observation._replace(leaves=tuple(map(_filled, self._spec.leaves, observation.leaves)))
+
+        def state() -> tuple[Tensor, tuple[()]]:
+            following = policy.step(observation.map(ops.convert_to_tensor), policy.initial_state(2) + 0.5, None).state
+            return ops.sum(ops.sin(following)), ()
+
+        found = backend.gradients(state, variables, self.variables)[1] if variables else []
+        return any(gradient is not None and np.any(ops.convert_to_numpy(gradient)) for gradient in found)
 
     def _take_logged(self, data: Any) -> None:
         """All of its steps, or none."""
         with self._compiler.lock, self._unbuilt_on_failure():
             self._build_for_dataset(data)
             parts = self._built_parts()
-            logged = read_logged(parts.policy.spec, parts.masking, data)
-            held, new = len(self.replay), sum(map(len, logged))
+            if (steps := read_logged(parts.spec, parts.masking, data)) is None:
+                return
+            held, new = len(self.replay), len(steps.reward)
             if held + new > self.replay.capacity:
                 raise ValueError(
                     f"{new:,} steps do not fit a replay of capacity {self.replay.capacity:,} that holds {held:,}, so "
                     f"the oldest would be lost. Pass `replay=kerasrl.ReplayBuffer({held + new})` to the agent."
                 )
-            for rows in logged:
-                parts.adopt_masks(rows.frame.masked)
-                self._memory.add_logged(rows)
+            parts.adopt_masks(steps.observation.masked)
+            if parts.spec.state_size:
+                steps = steps._replace(state=parts.states.for_logged(parts.policy.first_state(), steps))
+            parts.memory.add(steps)
+
+
+def _filled(leaf: Leaf, zeros: np.ndarray) -> np.ndarray:
+    """Valid values that are not all 0, where gradients may vanish by chance."""
+    return zeros + (1 if leaf.sizes is None else leaf.start.astype(zeros.dtype))
+
+
+class _ReplayOwner:
+    def __init__(self, agent: OffPolicyAgent) -> None:
+        self._agent, self.rng = agent, agent._clock.rng
+
+    def horizon(self) -> Horizon:
+        return Horizon(self._agent.gamma, self._agent.n_step)
+
+    def add_logged(self, data: object) -> None:
+        self._agent._take_logged(data)

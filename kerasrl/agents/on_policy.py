@@ -1,6 +1,5 @@
 """The family of agents that learn from their latest rollout and then discard it."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -11,19 +10,16 @@ from kerasrl import _checks
 from kerasrl._schedules import Schedule
 from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.acting.policy import Policy
-from kerasrl.agents.agent import Agent, without_none
+from kerasrl.agents.agent import Agent, takes, without_none
 from kerasrl.agents.settings import Scheduled, Setting, refuse_beside, takes_every_setting
-from kerasrl.learning.masking import Masking
-from kerasrl.learning.minibatches import RolloutHooks, RolloutSettings
 from kerasrl.learning.optimizers import Plan
 from kerasrl.learning.rollouts import RolloutMemory
-from kerasrl.learning.scaling import Scaling
-from kerasrl.learning.sequences import step_through
+from kerasrl.learning.unrolling import OverTime, scan_states
+from kerasrl.learning.updates import Training
 from kerasrl.networks.actor_critic import ActorCritic, Models
 from kerasrl.networks.central import CentralCritic
-from kerasrl.networks.states import StateLayout
-from kerasrl.ops import Categorical, Distribution, Joint, Normal, generalized_advantages, weighted_mean
-from kerasrl.spaces.extras import CENTRAL, NEXT_CENTRAL
+from kerasrl.ops import Categorical, Distribution, Joint, Normal, generalized_advantages
+from kerasrl.spaces.extras import CENTRAL
 
 
 class OnPolicyAgent(Agent):
@@ -101,7 +97,7 @@ class OnPolicyAgent(Agent):
             initial = keras.initializers.Constant(-0.5)
             shape = (actions.width - actions.mask_width,)
             self.log_stddev = self.add_weight(shape=shape, initializer=initial, name="log_stddev")
-        if (central := self._interface.central) is not None:
+        if (central := self._spec.central) is not None:
             self._central = CentralCritic(self._factory, spaces.flatdim(central))
 
     @property
@@ -196,8 +192,9 @@ class OnPolicyAgent(Agent):
         if self._has_own_steps():
             with self._actor_critic.one_pass(training=True):
                 if time:
-                    return step_through(data, self._step_and_value, self.initial_state)
-                return self._step_and_value(data["observation"], None, data.get("action_mask"))[:2]
+                    return self._unroll_with_values(data, time)
+                arguments = data["observation"], None, data.get("action_mask")
+                return self.policy_step(*arguments)[0], self.value_step(*arguments)
         options = without_none(action_mask=data.get("action_mask"))
         if self.recurrent_units:
             options |= {"state": data["initial_state"], "episode_start": data["episode_start"]}
@@ -209,52 +206,28 @@ class OnPolicyAgent(Agent):
         cls = type(self)
         return cls.policy_step is not OnPolicyAgent.policy_step or cls.initial_state is not OnPolicyAgent.initial_state
 
-    def _step_and_value(self, observation: Nest, state: Nest, mask: Tensor | None) -> tuple[Distribution, Tensor, Nest]:
-        policy, next_state = self.policy_step(observation, state, mask)
-        return policy, self._value_of_state(observation, state, mask), next_state
-
-    def _evaluate_steps(self, observation: Nest, state: Nest, mask: Tensor | None) -> tuple[Distribution, Tensor]:
-        with self._actor_critic.one_pass():
-            return self._step_and_value(observation, state, mask)[:2]
-
-    def _prepare(self, data: Batch) -> Batch:
-        data = self._prepare_with_central_values(data)
-        if not isinstance(data, Mapping) or not {"advantage", "weight"} <= data.keys():
-            return data
-        advantage, weight = data["advantage"], data["weight"]
-        if tuple(advantage.shape) != tuple(weight.shape):
-            return data
-        variance = weighted_mean(ops.square(advantage - weighted_mean(advantage, weight)), weight)
-        return {**data, "advantage_stddev": ops.sqrt(variance)}
-
-    def _prepare_with_central_values(self, data: Batch) -> Batch:
-        if self._central is None:
-            return self.prepare_rollout(data)
-        following = self._central(data["next_observation"], data[NEXT_CENTRAL])
-        if self.learns_from_unrolls:
-            return self.prepare_rollout({**data, "final_value": data["final_value"] + following})
-        value = data["value"] + self._central(data["observation"], data[CENTRAL])
-        return self.prepare_rollout({**data, "value": value, "next_value": data["next_value"] + following})
+    def _unroll_with_values(self, data: Batch, time: int) -> tuple[Distribution, Tensor]:
+        state, cls = data.get("initial_state"), type(self)
+        if cls.unroll is Agent.unroll:
+            rows = scan_states(self, data, state)
+            policy: Distribution = OverTime(self.policy_step(*rows.arguments, **rows.keywords)[0], time)
+        else:
+            # Only a critic that reads the state needs the scan that `unroll` has replaced.
+            is_default = cls.state_value is OnPolicyAgent.state_value and not self.recurrent_units
+            reads_state = cls.value_step is not Agent.value_step or (
+                not is_default and takes(self.state_value, "state")
+            )
+            policy, rows = self.unroll(data, state)[0], scan_states(self, data, state if reads_state else None)
+        return policy, ops.reshape(self.value_step(*rows.arguments, **rows.keywords), (-1, time))
 
     def _has_central_critic(self) -> bool:
         return bool(self.central_critic)
 
-    def _actor_timeout(self) -> Callable[[], float] | None:
-        return (lambda: self.actor_timeout) if self.learns_from_unrolls else None
-
     def _sequence_length(self) -> int:
-        return self._settings().unroll_length or self.sequence_length or super()._sequence_length()
+        return self.unroll_length if self.learns_from_unrolls else self.sequence_length or super()._sequence_length()
 
-    def _settings(self) -> RolloutSettings:
-        def read() -> RolloutSettings:
-            unroll_length = self.unroll_length if self.learns_from_unrolls else None
-            return RolloutSettings(self.gamma, self.rollout_steps, unroll_length, self.sequence_length)
-
-        return self._compiler.cached(RolloutSettings, read)
-
-    def _make_memory(self, policy: Policy, states: StateLayout, scaling: Scaling, masking: Masking) -> RolloutMemory:
+    def _make_memory(self, training: Training, policy: Policy) -> RolloutMemory:
         if self.central_critic and self._central is None:
             raise ValueError("`central_critic` needs `build_networks` to call `super().build_networks()`.")
-        prepare, central = self._prepare, None if self._central is None else self._central.moments
-        hooks = RolloutHooks(self._settings, self._evaluate_steps, prepare, self.plan_minibatches)
-        return RolloutMemory(hooks, policy.state_values, policy.spec, states, self._learner, scaling, masking, central)
+        self._actor_critic.central = self._central
+        return RolloutMemory(self, training, self._actor_critic, policy.state_values)

@@ -58,7 +58,7 @@ class PacedAgent(OffPolicyAgent):
         return report.means()
 
     def copy_targets(self) -> None:
-        self._learner.targets.follow(1.0)
+        self._learner.targets.copy_sources()
 
     def output_range(self, name: str, output: int = 0) -> Range:
         return dataclasses.replace(super().output_range(name, output), as_trained=True)

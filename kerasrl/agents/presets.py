@@ -13,9 +13,7 @@ from keras.optimizers import schedules
 from kerasrl import _checks
 from kerasrl._schedules import BySteps
 from kerasrl.agents.noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from kerasrl.experience.hindsight import HindsightReplayBuffer
-from kerasrl.experience.prioritized import PrioritizedReplayBuffer
-from kerasrl.experience.replay import ReplayBuffer
+from kerasrl.experience.replay import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 
 Settings = dict[str, Any]
 

@@ -184,12 +184,9 @@ class Saveable(SaveableModel):
         """
         parts, outputs = self._built_parts(), check_outputs(outputs)
         queries = {name: self._query(name) for name in outputs if name != "action"}
-        served = Served(self._queries.serve, self._queries.answer, "action" in outputs, queries)
+        served = Served(self._predictor.serve, self._predictor.answer, "action" in outputs, queries)
         with self._compiler.lock:
             export(self, str(filepath), format, parts.policy.spec, parts.masking, served)
-
-    def _make_checkpoints(self) -> RunFiles:
-        return RunFiles()
 
     def _contents(self) -> state.Contents:
         parts = self._built_parts()
@@ -197,7 +194,7 @@ class Saveable(SaveableModel):
         training: list[state.Stateful] = [self._clock, parts.memory, self._assignments, exclusions]
         weights: list[state.Stateful] = [parts.masking, self._learner.targets]
         readings = self._given.readings()
-        return state.Contents(self._interface, readings, self._learner, parts.past, parts.rehearsal, training, weights)
+        return state.Contents(self._spec, readings, self._learner, parts.past, parts.regularizer, training, weights)
 
     def _locked(self) -> contextlib.AbstractContextManager[object]:
         self._built_parts()
@@ -292,15 +289,15 @@ class Saveable(SaveableModel):
         if self._parts is not None:
             state.require_same_twins(self, self._given.readings(), header)
             state.require_same_weights(self, header)
-        self._build_for_file(_interface_of(header), f"the agent in {file.path}", header["readings"])
+        self._build_for_file(_spec_of(header), f"the agent in {file.path}", header["readings"])
         state.require_same_weights(self, header)
         if file.data is not None:
             replay_file.verify_replay(self._replay(), file.data)
 
-    def _build_for_file(self, interface: Spec, source: str, readings: Readings) -> None:
+    def _build_for_file(self, spec: Spec, source: str, readings: Readings) -> None:
         if self._parts is None:
             self._given.saved = readings
-        self._build_for(interface, source)
+        self._build_for(spec, source)
         if self._given.adopt(readings, can_recode=not self._factory.has_coded_inputs):
             self._compiler.forget()
 
@@ -315,7 +312,7 @@ class Saveable(SaveableModel):
         self._adopt_normalizers(*state.normalizers(header, group_of(store)))
         is_users = not container.is_loading_model(store)
         as_before = state.remember_freezing(list(all_layers(self)) if is_users else [])
-        self._build_for_file(_interface_of(header), "the file", header["readings"])
+        self._build_for_file(_spec_of(header), "the file", header["readings"])
         fix = _AS_IT_WAS if is_users else "Open it with `compile=False`, and then compile the agent yourself."
         self._freeze_as_saved(header, fix)
         contents = self._contents()
@@ -335,5 +332,5 @@ def _includes_data(path: str, include_data: bool | None, is_file: bool) -> bool 
     return None if is_file and not hub.is_on_hub(path) else False
 
 
-def _interface_of(header: Header) -> Spec:
+def _spec_of(header: Header) -> Spec:
     return Spec(*map(from_config, header["spaces"]))

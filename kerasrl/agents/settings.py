@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -67,9 +68,23 @@ class Live(Setting):
 
 
 class Scheduled(Live):
-    """A number, or a schedule over the lifetime step count. Reading it gives the present value."""
+    """An agent's attribute that takes a number, or a schedule over the lifetime step count, as `epsilon` does.
 
-    def __init__(self, check: _checks.Check) -> None:
+    Reading it gives the present value, which inside compiled code is a tensor.
+
+    Example:
+
+    ```python
+    class Bold(kerasrl.DQN):
+        bonus = kerasrl.Scheduled()
+
+        def __init__(self, bonus=0.1, **kwargs):
+            super().__init__(**kwargs)
+            self.bonus = bonus
+    ```
+    """
+
+    def __init__(self, check: _checks.Check = _checks.number(-math.inf, math.inf)) -> None:  # noqa: B008
         super().__init__(or_schedule(check))
 
     def __get__(self, agent: keras.Model | None, owner: type | None = None) -> Any:

@@ -14,17 +14,16 @@ import numpy as np
 
 from kerasrl import _checks
 from kerasrl._types import Nest
-from kerasrl.acting.queries import Queries
+from kerasrl.acting.predictor import Predictor
 from kerasrl.agents.agent import Agent
-from kerasrl.agents.saveable import SaveableModel
+from kerasrl.agents.building import AgentMember
+from kerasrl.agents.fittable import FittableModel
 from kerasrl.envs.access import Access, Environments
 from kerasrl.envs.games.roster import member_for
-from kerasrl.fitting import evaluation
-from kerasrl.fitting.fit import Request, Trainee, fit
-from kerasrl.fitting.parts import Cast
+from kerasrl.fitting.parts import Members
 from kerasrl.learning.clock import Clock
+from kerasrl.learning.given_optimizers import as_optimizer
 from kerasrl.learning.optimizer_parts import clone
-from kerasrl.learning.optimizers import as_optimizer
 from kerasrl.learning.team_optimizers import TeamOptimizers
 from kerasrl.saving import container, sharing
 from kerasrl.saving.checkpoint import RunFiles
@@ -34,7 +33,7 @@ from kerasrl.saving.state import Header, Store
 
 
 @keras.saving.register_keras_serializable("kerasrl")
-class Team(SaveableModel):
+class Team(FittableModel):
     """Agents of any algorithms that learn side by side in a PettingZoo game.
 
     Example:
@@ -53,6 +52,8 @@ class Team(SaveableModel):
         seed: Covers the games and random members. None follows the agents' seeds.
         name: The model's name.
     """
+
+    _NOUN = "team"
 
     def __init__(self, agents: Mapping[str, object], *, seed: int | None = None, name: str | None = None) -> None:
         members = _checked_members(agents)
@@ -108,85 +109,26 @@ class Team(SaveableModel):
                     setattr(agent, setting, value)
         self.compiled, self.stop_training = True, False
 
-    def fit(
-        self,
-        env: object,
-        steps: int | None = None,
-        *,
-        epochs: int | None = None,
-        steps_per_epoch: int | None = None,
-        num_envs: int | None = None,
-        workers: int = 0,
-        max_episode_steps: int | None = None,
-        validation_env: object = None,
-        validation_episodes: int = 10,
-        validation_freq: int | Sequence[int] = 1,
-        info_keys: Sequence[str] | Mapping[str, str] = (),
-        callbacks: object = None,
-        initial_epoch: int = 0,
-        verbose: int | str = "auto",
-    ) -> keras.callbacks.History:
-        """As `Agent.fit`. A step is one decision of any player that learns."""
-        if not self.compiled:
-            raise ValueError("Call `team.compile()` before `fit`.")
-        request = Request(
-            env,
-            steps,
-            epochs,
-            steps_per_epoch,
-            num_envs,
-            workers,
-            max_episode_steps,
-            validation_env,
-            validation_episodes,
-            validation_freq,
-            info_keys,
-            callbacks,
-            initial_epoch,
-            verbose,
-        )
-        with contextlib.ExitStack() as stack:
-            for agent in self._agents.values():
-                stack.enter_context(agent._learner.one_fit())
-            return fit(self, Trainee(self._cast(), None, self._checkpoints, self._status_logs, self._access), request)
-
-    def evaluate(
-        self,
-        env: object,
-        episodes: int = 10,
-        *,
-        deterministic: bool = True,
-        num_envs: int | None = None,
-        workers: int = 0,
-        max_episode_steps: int | None = None,
-        info_keys: Sequence[str] | Mapping[str, str] = (),
-        return_episodes: bool = False,
-        seed: int | None = None,
-        callbacks: object = None,
-        verbose: int | str = "auto",
-    ) -> dict[str, Any]:
-        """As `Agent.evaluate`, with each member's figures too."""
-        trial = evaluation.Trial(env, episodes, deterministic, seed, max_episode_steps, num_envs, workers)
-        return evaluation.evaluate(self, self._cast(), trial, info_keys, return_episodes, callbacks, verbose)
-
     def act(
         self,
         observations: Mapping[Hashable, Nest],
         *,
         deterministic: bool = True,
         action_mask: Mapping[Hashable, object] | None = None,
+        reward: Mapping[Hashable, float] | None = None,
     ) -> dict[Hashable, Nest]:
-        """An action for each player in `observations`. Masks are by player too, as is a recurrent state."""
+        """An action for each player in `observations`. Masks, rewards and recurrent states are by player too."""
         if not isinstance(observations, Mapping):
             raise TypeError(f"Expected `observations` to be a dict by player. Received: {observations!r:.100}.")
-        masks = action_mask or {}
+        masks, rewards = action_mask or {}, reward or {}
         return {
-            player: self._act(player, seen, masks.get(player), deterministic) for player, seen in observations.items()
+            player: self._act(player, seen, masks.get(player), deterministic, rewards.get(player))
+            for player, seen in observations.items()
         }
 
     def reset_state(self) -> None:
         """Tells `act` that a new episode starts."""
-        self._acting.queries.clear()
+        self._acting.predictors.clear()
 
     def get_weights(self) -> list[np.ndarray]:
         """Of each agent in turn."""
@@ -212,18 +154,16 @@ class Team(SaveableModel):
     def predict(self, *args: object, **kwargs: object) -> NoReturn:
         raise ValueError("Call `team.act` with a dict by player, or `team.agents[name].predict` with a batch.")
 
-    def _cast(self) -> Cast:
-        members = {
-            key: agent._as_member(functools.partial(getattr, agent, "trainable")) for key, agent in self._agents.items()
-        }
-        scripts = {key: member for key, member in self._members.items() if key not in members}
-        return Cast(members, scripts, self._clock)
+    def _as_members(self) -> Members:
+        scripts = {key: member for key, member in self._members.items() if key not in self._agents}
+        return Members({key: AgentMember(agent) for key, agent in self._agents.items()}, scripts, self._clock)
 
-    def _status_logs(self) -> dict[str, float]:
+    def status_logs(self) -> dict[str, float]:
+        """Each agent's, under its name."""
         logs = {key: {"steps": agent.steps, **agent.status_logs()} for key, agent in self._agents.items()}
         return {f"{key}_{name}": value for key, own in logs.items() for name, value in own.items()}
 
-    def _act(self, player: Hashable, observation: Nest, mask: object, deterministic: bool) -> Nest:
+    def _act(self, player: Hashable, observation: Nest, mask: object, deterministic: bool, reward: object) -> Nest:
         if (key := member_for(player, self._members)) is None:
             raise ValueError(f"No member of the team plays {player!r}. The members are {list(self._members)}.")
         member = self._members[key]
@@ -235,9 +175,11 @@ class Team(SaveableModel):
         parts = member._built_parts()
         with parts.learner.compiler.lock:
             parts.learner.follow_layer_numbers()
-            if player not in self._acting.queries:
-                self._acting.queries[player] = Queries(parts.policy, parts.masking, parts.clock.user_rng)
-            return self._acting.queries[player].act(observation, mask, deterministic)
+            if player not in self._acting.predictors:
+                self._acting.predictors[player] = Predictor(parts.policy, parts.masking, self._clock.user_rng)
+            return self._acting.predictors[player].act(
+                observation, mask, deterministic, reward if parts.states.has_previous else None
+            )
 
     # Its file. Where an agent's has its replay, this has a group for each agent, with all of its `.weights.h5`.
 
@@ -354,7 +296,9 @@ class Team(SaveableModel):
                     f'The member "{key}" is a function, which a file cannot hold. Register it with '
                     "`keras.saving.register_keras_serializable`, or use `save_weights`."
                 )
-        agents = [[key, keras.saving.serialize_keras_object(member)] for key, member in self._members.items()]
+        agents: list[Any] = [
+            [key, keras.saving.serialize_keras_object(member)] for key, member in self._members.items()
+        ]
         networks = {
             f"{number} {name}": value
             for number, (key, config) in enumerate(agents)
@@ -388,7 +332,7 @@ class _Acting:
     """The episode that `act` plays for each player."""
 
     def __init__(self) -> None:
-        self.queries: dict[Hashable, Queries] = {}
+        self.predictors: dict[Hashable, Predictor] = {}
 
 
 def _checked_members(agents: object) -> dict[str, Any]:

@@ -67,6 +67,13 @@ def replica() -> tuple[Tensor, int]:
     return (context.replica_id_in_sync_group, context.num_replicas_in_sync) if context else (0, 1)
 
 
+def own_rows(rows: Tensor) -> Tensor:
+    """This replica's share of a whole batch's, as `Devices.run` gives it."""
+    number, count = replica()
+    size = -(-rows.shape[0] // count)
+    return rows if count == 1 else tf.gather(rows, tf.minimum(tf.range(size) + size * number, rows.shape[0] - 1))
+
+
 def total(value: Tensor) -> Tensor:
     """The sum of `value` over the replicas."""
     return value if replica()[1] == 1 else tf.distribute.get_replica_context().all_reduce("SUM", value)

@@ -48,6 +48,10 @@ def replica() -> tuple[int, int]:
     return 0, 1
 
 
+def own_rows(rows: Tensor) -> Tensor:
+    return rows
+
+
 def total(value: Tensor) -> Tensor:
     return value
 
@@ -90,16 +94,14 @@ def apply(optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: Sequen
     optimizer.apply(grads, variables)
 
 
-def loop(
-    goes_on: Callable[[Nest], Nest], body: Callable[[Nest], Nest], carry: Nest, state: Sequence[keras.Variable]
-) -> Nest:
-    if not isinstance(goes_on(carry), jax.core.Tracer):
-        while goes_on(carry):
-            carry = body(carry)
+def loop(goes_on: Callable[..., Nest], body: Callable[..., Nest], carry: Nest, state: Sequence[keras.Variable]) -> Nest:
+    if not isinstance(goes_on(*carry), jax.core.Tracer):
+        while goes_on(*carry):
+            carry = body(*carry)
         return carry
     carry, values = jax.lax.while_loop(
-        lambda both: goes_on(both[0]),
-        lambda both: _run(lambda: body(both[0]), state, both[1]),
+        lambda both: goes_on(*both[0]),
+        lambda both: _run(lambda: body(*both[0]), state, both[1]),
         (carry, _values(state)),
     )
     _assign(state, values)
@@ -146,6 +148,12 @@ def scan(
     (carry, values), outputs = jax.lax.scan(turn, (carry, _values(state)), rows)
     _assign(state, values)
     return carry, outputs
+
+
+def recur(
+    body: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], first: Tensor, length: int, state: Sequence[keras.Variable]
+) -> tuple[Tensor, Tensor]:
+    return scan(body, first, jax.numpy.arange(length), state)
 
 
 def scan_while(

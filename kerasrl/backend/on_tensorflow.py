@@ -22,6 +22,7 @@ Arrays = list[np.ndarray]
 Devices = distribute.Devices
 replica: Callable[[], tuple[Tensor, int]] = distribute.replica
 total: Callable[[Tensor], Tensor] = distribute.total
+own_rows: Callable[[Tensor], Tensor] = distribute.own_rows
 _XLA_REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
 # Up to this many, XLA runs a CNN up to four times as fast. Beyond, it gains nothing.
 _FEW_ROWS = 16
@@ -74,10 +75,9 @@ def apply(optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: Sequen
         optimizer.apply(grads, variables)
 
 
-def loop(
-    goes_on: Callable[[Nest], Nest], body: Callable[[Nest], Nest], carry: Nest, state: Sequence[keras.Variable]
-) -> Nest:
-    return tf.while_loop(goes_on, lambda value: [body(value)], [carry], parallel_iterations=1)[0]
+def loop(goes_on: Callable[..., Nest], body: Callable[..., Nest], carry: Nest, state: Sequence[keras.Variable]) -> Nest:
+    """Runs `carry = body(*carry)` while `goes_on(*carry)`."""
+    return tf.while_loop(goes_on, body, tuple(carry), parallel_iterations=1)
 
 
 def when(
@@ -98,6 +98,22 @@ def scan(
 ) -> tuple[Nest, Nest]:
     """Runs `carry, output = body(carry, row)` for each row. Returns the last carry, and the outputs stacked."""
     return scan_while(lambda now, index: (*body(now, rows[index]), None), carry, rows.shape[0], state)
+
+
+def recur(
+    body: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], first: Tensor, length: int, state: Sequence[keras.Variable]
+) -> tuple[Tensor, Tensor]:
+    """`scan` over the numbers below `length`, with outputs like the one tensor that it carries. It has a gradient."""
+
+    def step(time: Tensor, carry: Tensor, outputs: tf.TensorArray) -> Nest:
+        carry, output = body(carry, time)
+        return time + 1, carry, outputs.write(time, output)
+
+    start = tf.constant(0), first, tf.TensorArray(first.dtype, length, element_shape=first.shape)
+    _, last, outputs = tf.while_loop(
+        lambda time, *_: time < length, step, start, parallel_iterations=1, maximum_iterations=length
+    )
+    return last, outputs.stack()
 
 
 def scan_while(

@@ -61,7 +61,8 @@ def environment(
     make = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     own = inspect.signature(gymnasium.make).parameters
     _require_takes(name, make, spec.kwargs | {key: value for key, value in kwargs.items() if key not in own})
-    return functools.partial(gymnasium.make, spec, **{"max_episode_steps": max_episode_steps, **kwargs})
+    arguments: dict[str, Any] = {"max_episode_steps": max_episode_steps, **kwargs}
+    return functools.partial(gymnasium.make, spec, **arguments)
 
 
 def rendering(env: str | Callable[..., object]) -> str | Callable[[], object]:

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from kerasrl import _checks
 from kerasrl._types import Batch, Nest
 from kerasrl.compat._lacking import lacking
-from kerasrl.experience.segment import Transitions
-from kerasrl.experience.storage import Store
-from kerasrl.spaces.extras import Extras
+from kerasrl.experience.batches import Horizon, gather
+from kerasrl.experience.storage import HostStorage
+from kerasrl.experience.trajectory import Trajectory
 from kerasrl.spaces.spec import Spec
 
 __all__ = ["SequentialMemory"]
@@ -32,7 +32,7 @@ class SequentialMemory:
         self.window_length = _checks.count("window_length", window_length)
         self.ignore_episode_boundaries = _checks.flag("ignore_episode_boundaries", ignore_episode_boundaries)
         self._earlier: deque[np.ndarray] = deque(maxlen=self.window_length - 1)
-        self._steps: Store | None = None
+        self._steps: HostStorage | None = None
 
     @property
     def nb_entries(self) -> int:
@@ -70,29 +70,29 @@ class SequentialMemory:
     ) -> None:
         """Adds one step of the open episode. `actions` is the space that `action` is from."""
         steps = self._bind(state, actions) if self._steps is None else self._steps
-        interface = steps.interface
-        frame, next_frame = interface.frame(state), interface.frame(next_state)
-        interface.check(frame)
-        interface.check(next_frame)
+        spec = steps.spec
+        frame, next_frame = spec.convert(state), spec.convert(next_state)
+        spec.check(frame)
+        spec.check(next_frame)
         self._dtype: np.dtype = np.promote_types(self._dtype, next_state.dtype)
-        action, ended = interface.actions.encode([action], 1), np.array([terminated])
-        steps.add(Transitions(frame, action, np.array([reward]), next_frame, ended, ended, np.zeros(1, int)))
+        action, ended = spec.actions.encode([action], 1), np.array([terminated])
+        steps.add(Trajectory(frame, action, np.array([reward]), next_frame, ended, ended, None, np.ones(1, int), {}))
 
     def draw(self, batch_size: int) -> Batch:
         """As `ReplayBuffer.sample`, with `discount` 1 or 0, and states in the dtype that they came in."""
         if not self._steps:
             raise ValueError("The memory is empty.")
         # Each agent applies its own gamma, so a memory can pass between agents, or through pickle.
-        batch = self._steps.gather(self._rng.integers(len(self._steps), size=batch_size), gamma=1.0, n_step=1)
+        batch = gather(self._steps, self._rng.integers(len(self._steps), size=batch_size), Horizon(1.0, 1))
         for key in ("observation", "next_observation"):
             batch[key] = batch[key].astype(self._dtype, copy=False)
         return batch
 
-    def _bind(self, state: np.ndarray, actions: spaces.Space) -> Store:
+    def _bind(self, state: np.ndarray, actions: spaces.Space) -> HostStorage:
         # Not the first state's own dtype: many environments start from whole numbers and go on in fractions.
         pixels = state.dtype == np.uint8
         box = spaces.Box(0, 255, state.shape, np.uint8) if pixels else spaces.Box(-np.inf, np.inf, state.shape)
-        self._steps = Store(self.limit, Spec(box, actions), Extras({}))
+        self._steps = HostStorage(self.limit, Spec(box, actions))
         self._rng, self._dtype = np.random.default_rng(np.random.randint(2**31 - 1)), state.dtype
         return self._steps
 

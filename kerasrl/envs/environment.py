@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Protocol, TypeGuard
 
+import gymnasium
+
 Info = Mapping[str, Any]
 
 
@@ -43,3 +45,16 @@ def attribute(env: object, name: str) -> Any:
         return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
     except AttributeError:
         return None
+
+
+def jax_kind(env: object) -> str | None:
+    """The library whose kind it is, if any. gymnax's may come with its parameters, as from `gymnax.make`."""
+    if isinstance(env, tuple) and len(env) == 2:
+        return "gymnax" if jax_kind(env[0]) == "gymnax" else None
+    if isinstance(env, type | gymnasium.Env | gymnasium.vector.VectorEnv):
+        return None
+    if all(hasattr(type(env), name) for name in ("initial", "transition", "observation", "reward", "terminal")):
+        return "FuncEnv"
+    if all(hasattr(type(env), name) for name in ("reset", "step", "observation_size", "action_size", "backend")):
+        return "Brax"
+    return "gymnax" if hasattr(env, "step_env") and hasattr(env, "default_params") else None

@@ -127,7 +127,7 @@ class GoalReward:
     def training_on(self, env: Any, access: Access | None = None) -> Iterator[None]:
         """Lasts for a `fit`, with what the user passed as `env`. If that is out of reach, it makes one more copy."""
         with contextlib.ExitStack() as stack:
-            copy = None
+            copy: Any = None
             if not self._is_kept:
                 if not is_instance(env):
                     env = copy = maker_of(env)()

@@ -1,4 +1,4 @@
-"""An actor's side: a few environments, and no model. It answers the requests of a `WorkerGroup`."""
+"""A worker's side: a few environments, and no model. It answers the requests of a `WorkerGroup`."""
 
 import pickle
 import random
@@ -13,22 +13,21 @@ import numpy as np
 from kerasrl.envs import infos
 from kerasrl.envs.access import EnvCall
 from kerasrl.envs.environment import attribute
-from kerasrl.envs.games.game import Turn
-from kerasrl.envs.games.game_pool import LocalGames, Move, Reset
+from kerasrl.envs.games.game_pool import GamePool
 from kerasrl.envs.games.roster import Roster
 from kerasrl.envs.games.versus import Versus
 from kerasrl.envs.local import LocalPool
 from kerasrl.envs.make import Fallback, make_pool
 from kerasrl.envs.masks import read_masks
-from kerasrl.envs.pool import End
+from kerasrl.envs.pool import TimeStep
 from kerasrl.envs.registry import pack_registry, unpack_registry
 from kerasrl.spaces.config import Config, to_config
-from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.observations import BadValue
 
 
 @dataclass
 class Recipe:
-    """What an actor needs to make its environments. `assigned` is what `set_attr` has changed, for a replacement."""
+    """What a worker needs to make its environments. `assigned` is what `set_attr` has changed, for a replacement."""
 
     make: Callable[[], object]
     count: int
@@ -42,17 +41,14 @@ class Opened(NamedTuple):
     observation_space: Config
     action_space: Config
     time_limited: bool
+    roster: Roster | None
 
 
-@dataclass
-class Reply:
-    """`frame` is None when it was written to shared memory."""
+class Reply(NamedTuple):
+    """The step's `observation` is None when it was written to shared memory."""
 
-    frame: Observation | None
+    step: TimeStep
     masked: bool
-    reward: np.ndarray | None = None
-    ends: Sequence[End] = ()
-    infos: list[dict[str, object]] | None = None
 
 
 class Call(NamedTuple):
@@ -73,7 +69,7 @@ class Answer(NamedTuple):
 def encode(method: str, *arguments: object) -> bytes:
     """A request, for `EnvHost.answer`."""
     try:
-        return (pickle if method in ("step", "play") else cloudpickle).dumps((method, *arguments))
+        return (pickle if method == "step" else cloudpickle).dumps((method, *arguments))
     except (TypeError, pickle.PicklingError) as error:
         if method == "run_calls":
             raise TypeError(f"This value cannot be sent to a worker: {error}.") from error
@@ -84,8 +80,7 @@ def encode(method: str, *arguments: object) -> bytes:
 
 
 class EnvHost:
-    _pool: LocalPool
-    _games: LocalGames
+    _pool: LocalPool | GamePool
 
     def __init__(self) -> None:
         self.shared: Sequence[np.ndarray] | None = None
@@ -104,60 +99,36 @@ class EnvHost:
         except (TypeError, pickle.PicklingError) as error:
             return pickle.dumps(Answer("failed", f"An info cannot be sent from the worker: {error}"))
 
-    def open(self, recipe: Recipe) -> Opened | Roster:
+    def open(self, recipe: Recipe) -> Opened:
         unpack_registry(recipe.registry)
         pool = make_pool(recipe.make, recipe.fallback, recipe.count, 1, recipe.max_steps)
         if isinstance(pool, Versus):
             raise ValueError("Opponents act in the main process. Pass the `Versus` itself, and a function to it.")
-        if isinstance(pool, LocalGames):
-            self._games = pool
-            return pool.roster
-        if not isinstance(pool, LocalPool):
+        if not isinstance(pool, LocalPool | GamePool):
             pool.close()
             raise ValueError("With `workers`, `env` must make one environment, and this makes a vector or a TensorEnv.")
         self._pool = pool
         for calls in recipe.assigned.values():
             pool.run_calls(calls)
-        observations, actions = pool.interface.observations, pool.interface.actions
-        return Opened(to_config(observations.space), to_config(actions.space), pool.time_limited)
+        observations, actions = pool.spec.observations, pool.spec.actions
+        return Opened(to_config(observations.space), to_config(actions.space), pool.time_limited, pool.roster)
 
-    def reset(self, seed: int, use_masks: bool, recipe: Recipe | None = None, seed_stride: int = 0) -> Reply:
+    def reset(self, seed: int, settings: Mapping[str, object], recipe: Recipe | None = None) -> Reply:
+        """`settings` are attributes of the pool."""
         if recipe is not None:
             self.open(recipe)
         _seed_global_generators(seed)
-        self._pool.use_masks, self._pool.seed_stride = use_masks, seed_stride
-        return Reply(self._deliver(self._pool.reset(seed)), self._pool.masked)
+        vars(self._pool).update(settings)
+        return self._reply(self._pool.reset(seed), (), ())
 
     def step(self, actions: np.ndarray, keys: Sequence[str] | None, step_keys: Sequence[str] = ()) -> Reply:
-        """Only the `keys` of final infos and the `step_keys` of all infos travel, or everything for None.
-
-        An info may hold things that are large, or that cannot be sent.
-        """
-        step = self._pool.step(actions)
-        each = [step.info(row) for row in range(len(actions))] if keys is None or step_keys else None
-        if keys is not None:
-            each = each and [infos.only(info, step_keys) for info in each]
-            for end in step.ends:
-                end.info = infos.only(end.info, [*keys, *step_keys])
-        return Reply(self._deliver(step.frame), self._pool.masked, step.reward, step.ends, each)
-
-    def play(self, moves: Sequence[Move], keys: Sequence[str] | None) -> list[list[Turn]]:
-        """The turns of each game, with only these `keys` of their infos."""
-        if isinstance(first := moves[0], Reset) and first.seed is not None:
-            _seed_global_generators(first.seed)
-        results = self._games.play(moves)
-        if keys is not None:
-            results = [[turn._replace(info=infos.only(turn.info, keys)) for turn in turns] for turns in results]
-        return results
+        return self._reply(self._pool.step(actions), keys, step_keys)
 
     def run_calls(self, calls: Sequence[EnvCall]) -> list[object] | AttributeError:
         try:
-            return (self._pool if hasattr(self, "_pool") else self._games).run_calls(calls)
+            return self._pool.run_calls(calls)
         except AttributeError as error:
             return AttributeError(str(error))
-
-    def ask_games(self, method: str, arguments: tuple[object, ...]) -> object:
-        return getattr(self._games, method)(*arguments)
 
     def limit(self, max_steps: int | None) -> bool:
         """Gives the same environments a new time limit, and says whether their episodes are known to end."""
@@ -172,7 +143,7 @@ class EnvHost:
                 results.append(read_masks(env))
             else:
                 results.append(getattr(env, call.name)(*call.arguments, **call.keywords))
-            if call.name == "reset":
+            if call.name == "reset" and isinstance(self._pool, LocalPool):
                 self._pool.check_spaces(row)
         return results
 
@@ -181,15 +152,26 @@ class EnvHost:
 
     def close(self) -> None:
         # A native simulator may complain if it is still referred to when the process ends.
-        for name in vars(self).keys() & {"_pool", "_games"}:
-            vars(self).pop(name).close()
+        if "_pool" in vars(self):
+            vars(self).pop("_pool").close()
 
-    def _deliver(self, frame: Observation) -> Observation | None:
-        if self.shared is None:
-            return frame
-        for array, value in zip(self.shared, frame.arrays):
-            array[:] = value
-        return None
+    def _reply(self, step: TimeStep, keys: Sequence[str] | None, step_keys: Sequence[str]) -> Reply:
+        """Only the `keys` of final infos and the `step_keys` of all infos travel, or everything for None.
+
+        An info may hold things that are large, or that cannot be sent.
+        """
+        rows = range(len(step.reward))
+        each: list[dict[str, Any]] = [step.info(row) for row in rows] if keys is None or step_keys else [{}] * len(rows)
+        if keys is not None:
+            each = [infos.only(info, step_keys) for info in each] if step_keys else each
+            for end in step.ends:
+                end.info = infos.only(end.info, [*keys, *step_keys])
+        step.info = each.__getitem__
+        if self.shared is not None:
+            for array, value in zip(self.shared, step.observation.arrays):
+                array[:] = value
+            step.observation = None
+        return Reply(step, self._pool.masked)
 
 
 def _seed_global_generators(seed: int) -> None:

@@ -18,14 +18,14 @@ from kerasrl.spaces.spec import Spec, as_rewards
 
 
 class LocalPool(ObjectPool):
-    def __init__(self, envs: list[Env], interface: Spec, max_steps: int | None, owned: bool) -> None:
+    def __init__(self, envs: list[Env], spec: Spec, max_steps: int | None, owned: bool) -> None:
         self.envs, self.num_envs = envs, len(envs)
         self.limit(max_steps)
-        self._watches = [SpaceWatch(*spaces_of(env), interface) for env in envs]
+        self._watches = [SpaceWatch(*spaces_of(env), spec) for env in envs]
         self._mask_methods: list[Any] = [None] * len(envs)
-        self._plain_ints = isinstance(interface.actions.space, spaces.Discrete)
+        self._plain_ints = isinstance(spec.actions.space, spaces.Discrete)
         self._later_seeds: Iterator[int] | None = None
-        super().__init__(envs, interface, owned)
+        super().__init__(envs, spec, owned)
 
     def limit(self, max_steps: int | None) -> None:
         self._max_steps = max_steps
@@ -37,7 +37,7 @@ class LocalPool(ObjectPool):
     def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
         return run_here(self.envs, calls)
 
-    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Observation:
+    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> TimeStep:
         self._take_turn(seed)
         self._later_seeds = None if later_seeds is None else iter(later_seeds)
         self._lengths, self._seeds = [0] * self.num_envs, list(range(seed, seed + self.num_envs))
@@ -46,12 +46,12 @@ class LocalPool(ObjectPool):
             self._mask_methods[row] = attribute(self.envs[row], "action_masks")
             if row == 0:
                 self._source = self._mask_source("action_mask" in info, self._mask_methods[0] is not None)
-                self._frame, leaf = self.interface.zeros((self.num_envs,), self.masked), self.interface.leaves[0]
+                self._frame, leaf = self.spec.zeros((self.num_envs,), self.masked), self.spec.leaves[0]
                 self._plain = (None, None) if self.masked or leaf.path else (leaf.shape, leaf.dtype)
                 self._look_for_unread_mask(self.envs[0], info)
             self._write(row, observation, info)
-        self.interface.check(self._frame)
-        return self._frame
+        self.spec.check(self._frame)
+        return TimeStep.first(self._frame)
 
     def step(self, actions: np.ndarray) -> TimeStep:
         if self._lease.disturbed:
@@ -89,13 +89,13 @@ class LocalPool(ObjectPool):
         if self._first_step:
             self._first_step = False
             self._look_for_unread_mask(self.envs[0], infos[0])
-        self.interface.check(frame, live)
+        self.spec.check(frame, live)
         return TimeStep(frame, as_rewards(rewards, self.num_envs), ends, infos.__getitem__)
 
     def _final_frame(self, row: int) -> Observation:
         final = self._frame.at([row])
         try:
-            self.interface.check(final, live=False)
+            self.spec.check(final, live=False)
         except BadValue as error:
             error.row = row
             raise
@@ -123,12 +123,12 @@ class LocalPool(ObjectPool):
                 set_seed(seed)
             result = env.reset()
         self.check_spaces(row, in_place=seed is not None)
-        return result if _has_info(result, self.interface.observations.space) else (result, {})
+        return result if _has_info(result, self.spec.observations.space) else (result, {})
 
     def _write(self, row: int, observation: object, info: Info, final: bool = False) -> None:
         try:
             mask = self._mask(row, observation, info, final)
-            self._frame.write(slice(row, row + 1), self.interface.frame(observation, mask))
+            self._frame.write(slice(row, row + 1), self.spec.convert(observation, mask))
         except BadValue as error:
             error.row = row
             raise
@@ -137,7 +137,7 @@ class LocalPool(ObjectPool):
         if self._source is None:
             return None
         if self._source == "observation":
-            return self.interface.observations.flatten(observation)[self.interface.mask_leaf or 0]
+            return self.spec.observations.flatten(observation)[self.spec.mask_leaf or 0]
         if self._source == "info":
             mask = (info or {}).get("action_mask")
         else:
@@ -145,7 +145,7 @@ class LocalPool(ObjectPool):
             mask = method() if callable(method) else read_masks(self.envs[row])
         if mask is None and not final:
             raise missing_mask()
-        return np.ones(self.interface.actions.mask_width, bool) if mask is None else mask
+        return np.ones(self.spec.actions.mask_width, bool) if mask is None else mask
 
 
 def _takes_seed(env: Env) -> bool:

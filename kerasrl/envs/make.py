@@ -5,7 +5,7 @@ from collections.abc import Callable
 import gymnasium
 
 from kerasrl.envs.environment import Env, is_instance, vector_size
-from kerasrl.envs.games.game_pool import Games, LocalGames
+from kerasrl.envs.games.game_pool import GamePool
 from kerasrl.envs.games.roster import is_game
 from kerasrl.envs.games.versus import Versus
 from kerasrl.envs.leases import close_unleased
@@ -18,6 +18,7 @@ from kerasrl.spaces.spec import Spec
 
 # The observation and action spaces to assume for an environment that declares none.
 Fallback = tuple[gymnasium.Space | None, gymnasium.Space | None]
+MOST_OBJECTS = 16_384
 
 
 def make_pool(
@@ -27,7 +28,7 @@ def make_pool(
     default_num_envs: int,
     max_steps: int | None,
     default_copies: int | None = None,
-) -> Pool | Games | Versus:
+) -> Pool | Versus:
     """`default_copies` replaces `default_num_envs` for a `TensorEnv`. A `Versus` makes its own copies."""
     if isinstance(first := make(), Versus):
         return first
@@ -38,6 +39,10 @@ def make_pool(
         if size := vector_size(envs[0]):
             if num_envs not in (None, size):
                 raise ValueError(f"`num_envs` is {num_envs}, but `env` makes a vector of {size}. Leave it out.")
+        elif (num_envs or 1) > MOST_OBJECTS:
+            raise ValueError(
+                f"Expected `num_envs` to be at most {MOST_OBJECTS:,}, or a TensorEnv. Received: {num_envs:,}."
+            )
         else:
             envs.extend(_checked(make()) for _ in range((num_envs or default_num_envs) - 1))
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
@@ -49,10 +54,10 @@ def make_pool(
         raise
 
 
-def pool_of(envs: list[Env], fallback: Fallback, max_steps: int | None, owned: bool) -> Pool | Games:
+def pool_of(envs: list[Env], fallback: Fallback, max_steps: int | None, owned: bool) -> Pool:
     env = envs[0]
     if is_game(env):
-        return LocalGames(envs, owned)
+        return GamePool(envs, max_steps, owned)
     prefix = "single_" if vector_size(env) else ""
     if not prefix and hasattr(env, "step_async"):
         raise TypeError(
@@ -68,8 +73,8 @@ def pool_of(envs: list[Env], fallback: Fallback, max_steps: int | None, owned: b
                 f"`{name}=` to the agent."
             )
         found.append(as_gymnasium(name, default if space is None else space))
-    interface = Spec(*found)
-    return VectorPool(env, interface, max_steps, owned) if prefix else LocalPool(envs, interface, max_steps, owned)
+    spec = Spec(*found)
+    return VectorPool(env, spec, max_steps, owned) if prefix else LocalPool(envs, spec, max_steps, owned)
 
 
 def tensor_pool(env: object, copies: int, max_steps: int | None) -> Pool:

@@ -17,7 +17,7 @@ from kerasrl.envs.environment import Info, attribute, layers
 from kerasrl.spaces.observations import BadValue
 from kerasrl.spaces.spec import Spec
 
-Source = Literal["observation", "info", "method"]
+MaskSource = Literal["observation", "info", "method"]
 
 _ALLOWED = ("legal", "valid", "avail", "allowed", "possible", "feasible", "permitted", "admissible", "forbidden")
 # Looked for where names cannot be listed.
@@ -39,11 +39,11 @@ def read_masks(env: object) -> object:
     return masks() if callable(masks) else masks
 
 
-def refuse_unread_mask(env: object, info: Info, interface: Spec, rows: int = 0) -> None:
+def refuse_unread_mask(env: object, info: Info, spec: Spec, rows: int = 0) -> None:
     """For an environment in which no mask was found. `rows` is the size of a vector environment."""
-    width = interface.actions.mask_width
+    width = spec.actions.mask_width
     places = _in_info(info, "info", width, rows), _in_layers(env, width)
-    for place in itertools.chain(*places, _in_space(interface.observations.space, "observation", width)):
+    for place in itertools.chain(*places, _in_space(spec.observations.space, "observation", width)):
         raise BadValue(
             f"{place}, which looks like an action mask and is not read,",
             'Give a 1 for each legal action and a 0 for the others in info["action_mask"], under the "action_mask" '

@@ -2,34 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
+from kerasrl import _checks
 from kerasrl.envs.environment import is_instance, vector_size
-from kerasrl.envs.games.game_pool import Games
-from kerasrl.envs.games.remote import RemoteGames
 from kerasrl.envs.games.versus import IN_PLAY, Versus
-from kerasrl.envs.host import Opened, Recipe
-from kerasrl.envs.make import Fallback, make_pool, pool_of, tensor_pool
+from kerasrl.envs.host import Recipe
+from kerasrl.envs.make import MOST_OBJECTS, Fallback, make_pool, pool_of, tensor_pool
 from kerasrl.envs.pool import Pool
 from kerasrl.envs.ray import RayVectorEnv
 from kerasrl.envs.tensor_env import TensorEnv, is_tensor_env
 from kerasrl.envs.worker_group import WorkerGroup, maker_of
 from kerasrl.envs.worker_pool import WorkerPool
 from kerasrl.envs.workers import Worker
-
-
-class Contest(NamedTuple):
-    """Open games, and the opponent if they came in a `Versus`."""
-
-    games: Games
-    opponent: object = None
-
-    def __enter__(self) -> "Contest":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        IN_PLAY.pop(self.games, None)
-        self.games.close()
 
 
 def open_pool(
@@ -41,9 +25,11 @@ def open_pool(
     workers: int = 0,
     max_steps: int | None = None,
     default_copies: int | None = None,
-) -> Pool | Contest:
+) -> Pool:
     """`default_copies` replaces `default_num_envs` for a `TensorEnv`, whose copies cost almost nothing."""
-    open_any: Callable[[object], Pool | Games | Versus] = functools.partial(
+    num_envs = _checks.optional(_checks.integer(1, MOST_OBJECTS if workers else 2**20))("num_envs", num_envs)
+    workers = _checks.integer(0, 1024)("workers", workers)
+    open_any: Callable[[object], Pool | Versus] = functools.partial(
         _open,
         fallback=fallback,
         num_envs=num_envs,
@@ -54,12 +40,14 @@ def open_pool(
     )
     opened = env if isinstance(env, Versus) else open_any(env)
     if not isinstance(opened, Versus):
-        return Contest(opened) if isinstance(opened, Games) else opened
-    if not isinstance(games := open_any(opened.game), Games):
+        return opened
+    games = open_any(opened.game)
+    if isinstance(games, Versus) or games.roster is None:
         games.close()
         raise TypeError(f"Expected the `game` of a `Versus` to make a PettingZoo game. Received: {opened.game!r:.200}.")
-    IN_PLAY[games] = opened
-    return Contest(games, opened.opponent)
+    games.versus = opened
+    IN_PLAY.add(games)
+    return games
 
 
 def _open(
@@ -70,7 +58,7 @@ def _open(
     workers: int,
     max_steps: int | None,
     default_copies: int | None,
-) -> Pool | Games | Versus:
+) -> Pool | Versus:
     if workers and (is_tensor_env(env) or (isinstance(env, type) and issubclass(env, TensorEnv))):
         raise ValueError(
             "All copies of a TensorEnv run in one compiled call. Leave out `workers`, and raise `num_envs`."
@@ -94,6 +82,5 @@ def _open(
     make = maker_of(env, max_steps)
     if not workers:
         return make_pool(make, fallback, num_envs, default_num_envs, max_steps, default_copies)
-    group = WorkerGroup(Worker, Recipe(make, num_envs or max(default_num_envs, workers), fallback, max_steps), workers)
-    opened = group.start()
-    return WorkerPool(group, opened) if isinstance(opened, Opened) else RemoteGames(group, opened)
+    recipe = Recipe(make, num_envs or max(default_num_envs, workers), fallback, max_steps)
+    return WorkerPool(WorkerGroup(Worker, recipe, workers))

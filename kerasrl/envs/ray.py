@@ -17,7 +17,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from kerasrl._checks import count, require
 from kerasrl.envs.environment import Info
-from kerasrl.envs.host import Answer, Call, Opened, Recipe, encode
+from kerasrl.envs.host import Answer, Call, Recipe, encode
 from kerasrl.envs.worker_group import WorkerFailed, WorkerGroup, WorkerHandle, maker_of
 from kerasrl.envs.worker_pool import WorkerPool
 from kerasrl.spaces.observations import BadValue
@@ -43,7 +43,7 @@ class RayVectorEnv(VectorEnv):
     ```
 
     Args:
-        make_env: A function that makes one environment, or a Gymnasium id. It is sent by cloudpickle.
+        make_env: A function that makes one environment or game, or a Gymnasium id. It is sent by cloudpickle.
         num_envs: How many environments there are in all.
         workers: How many Ray actors share them. By default each environment has its own. Fewer actors cost
             the learner less a step, but an actor's environments wait for each other.
@@ -60,8 +60,8 @@ class RayVectorEnv(VectorEnv):
         _join_cluster()
         self._pool = _ClusterPool(Recipe(maker_of(make_env), self.num_envs, (None, None), None), workers)
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self.single_observation_space = self._pool.interface.observations.space
-        self.single_action_space = self._pool.interface.actions.space
+        self.single_observation_space = self._pool.spec.observations.space
+        self.single_action_space = self._pool.spec.actions.space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         # Which environments the next step resets. None until there are episodes to go on with.
@@ -75,6 +75,8 @@ class RayVectorEnv(VectorEnv):
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, object] | None = None
     ) -> tuple[Any, dict[str, object]]:
         """Starts new episodes, environment `i` with `seed + i` or `seed[i]`. Replaces actors that are lost."""
+        if self._pool.roster is not None:
+            raise ValueError("A RayVectorEnv of games has no vector API. Pass it to `fit`, `evaluate` or `Versus`.")
         seeds: Sequence[int | None]
         if isinstance(seed, int | np.integer):
             seeds = range(seed, seed + self.num_envs)
@@ -144,19 +146,17 @@ class _ClusterPool(WorkerPool):
 
     def __init__(self, recipe: Recipe, workers: int) -> None:
         self.lent = False
-        self.group = WorkerGroup(lambda: _RayWorker(_choose_node(self.group.actors)), recipe, workers)
-        if not isinstance(opened := self.group.start(), Opened):
-            self.group.stop()
-            raise ValueError("RayVectorEnv holds environments of one player. For a game, pass `workers` to `fit`.")
-        super().__init__(self.group, opened)
+        self.group = WorkerGroup(lambda: _RayWorker(_choose_node(self.group.workers)), recipe, workers)
+        super().__init__(self.group)
 
     def close(self) -> None:
         self.lent = False
 
     def revive(self, max_steps: int | None) -> None:
         """Forgets the last user, and replaces the actors that have died or hang since."""
-        everyone = set(range(len(self.group.actors)))
-        self.info_keys, self.step_keys, self.seed_stride = None, (), 0
+        everyone = set(range(len(self.group.workers)))
+        self.info_keys, self.step_keys, self.seed_stride, self.use_central = None, (), 0, False
+        self.in_lockstep = True
         for recipe in self.group.recipes:
             recipe.max_steps = max_steps
         self.drain(self.group.busy)
@@ -168,16 +168,15 @@ class _ClusterPool(WorkerPool):
         for index in lost:
             warnings.warn(f"Actor {index} is being replaced. It has died or does not answer.", stacklevel=1)
             self.replace(index)
-            self.group.request(index, "open", self.group.recipes[index])
         answers |= {index: self.group.result(index).time_limited for index in lost}
         self.time_limited = bool(answers[0])
 
     def drain(self, indices: Iterable[int]) -> dict[int, object]:
         """The results of those actors that succeed soon. Those that do not answer stay busy."""
-        waiting, answers = {self.group.actors[index]: index for index in indices}, {}
+        waiting, answers = {self.group.workers[index]: index for index in indices}, {}
         deadline = time.monotonic() + _GRACE_SECONDS
         while waiting and (left := deadline - time.monotonic()) > 0:
-            for index in map(waiting.pop, self.group.actors[0].wait(list(waiting), left)):
+            for index in map(waiting.pop, self.group.workers[0].wait(list(waiting), left)):
                 with contextlib.suppress(WorkerFailed, BadValue):
                     answers[index] = self.group.result(index)
         return answers

@@ -8,14 +8,14 @@ from kerasrl.spaces.spec import Spec
 
 
 class SpaceWatch:
-    """Holds an environment to the spaces that it had when it was opened. Those of `interface` are always right."""
+    """Holds an environment to the spaces that it had when it was opened. Those of `spec` are always right."""
 
-    def __init__(self, observation_space: object, action_space: object, interface: Spec | None = None) -> None:
+    def __init__(self, observation_space: object, action_space: object, spec: Spec | None = None) -> None:
         self._observation_space, self._action_space = observation_space, action_space
         self._observations, self._actions = [_config(observation_space)], [_config(action_space)]
-        if interface is not None:
-            self._observations.append(_config(interface.observations.space))
-            self._actions.append(_config(interface.actions.space))
+        if spec is not None:
+            self._observations.append(_config(spec.observations.space))
+            self._actions.append(_config(spec.actions.space))
 
     def check(self, observation_space: object, action_space: object, row: int, in_place: bool = True) -> None:
         """Without `in_place`, a space that is the same object as before is taken to be unchanged, which is quick."""

@@ -1,5 +1,6 @@
 """Drives actors at their own pace, and replaces those that die or hang."""
 
+import math
 import threading
 import time
 import warnings
@@ -25,17 +26,18 @@ _MAX_FAILED_STARTS = 10
 class Supervisor:
     """`send` and `recv` of a pool, where `recv` gives whichever actors are ready, or None after a short wait.
 
-    A replaced actor answers with the first frames of new episodes, in rows that are not valid.
+    A replaced actor answers with the first observations of new episodes, in rows that are not valid.
 
     Attributes:
         restarts: How many actors have been replaced.
+        timeout: The seconds that one may take over a step.
     """
 
-    def __init__(self, pool: WorkerPool, timeout: float, rng: np.random.Generator) -> None:
-        self._pool, self.timeout, self._rng = pool, timeout, rng
+    def __init__(self, pool: WorkerPool, rng: np.random.Generator) -> None:
+        self._pool, self.timeout, self._rng = pool, math.inf, rng
         self._deadlines: dict[int, float] = {}
-        self._steps, self._failures = [0] * len(pool.group.actors), [0] * len(pool.group.actors)
-        self._failed_starts = [0] * len(pool.group.actors)
+        self._steps, self._failures = [0] * len(pool.group.workers), [0] * len(pool.group.workers)
+        self._failed_starts = [0] * len(pool.group.workers)
         self.restarts = 0
         # The main thread runs calls while another one steps. Replies that it had to wait for are kept.
         self._lock, self._replies = threading.Lock(), dict[int, Reply]()
@@ -52,7 +54,7 @@ class Supervisor:
             if not self._replies:
                 self._poll()
             replies, self._replies = self._replies, {}
-        return pool.merge(replies, np.concatenate([pool.group.spans[index] for index in replies])) if replies else None
+        return pool.merge(replies) if replies else None
 
     def count_objects(self) -> int:
         return self._pool.num_envs
@@ -65,9 +67,9 @@ class Supervisor:
 
     def _poll(self) -> None:
         pool, replies = self._pool, self._replies
-        waiting = {index: pool.group.actors[index] for index in sorted(pool.group.busy)}
+        waiting = {index: pool.group.workers[index] for index in sorted(pool.group.busy)}
         now = time.monotonic()
-        ready = pool.group.actors[0].wait(list(waiting.values()), _POLL_SECONDS)
+        ready = pool.group.workers[0].wait(list(waiting.values()), _POLL_SECONDS)
         for index, actor in waiting.items():
             if actor in ready:
                 try:
@@ -83,7 +85,7 @@ class Supervisor:
 
     def _replace(self, index: int, reason: str) -> None:
         pool = self._pool
-        if pool.group.actors[index].started():
+        if pool.group.workers[index].started():
             self._failed_starts[index] = 0
             self._failures[index] = 1 + (self._failures[index] if self._steps[index] < _HEALTHY_STEPS else 0)
         else:
@@ -93,8 +95,7 @@ class Supervisor:
         if self._failed_starts[index] >= _MAX_FAILED_STARTS:
             raise WorkerFailed(f"Actor {index} did not start {_MAX_FAILED_STARTS} times in a row. {reason}")
         warnings.warn(f"Actor {index} is being replaced. {reason}", stacklevel=1)
-        pool.replace(index)
-        pool.group.request(index, "reset", int(self._rng.integers(2**30)), pool.use_masks, pool.group.recipes[index])
+        pool.replace(index, int(self._rng.integers(2**30)))
         self._deadlines[index] = time.monotonic() + max(self.timeout, _START_SECONDS)
         self._steps[index] = 0
         self.restarts += 1

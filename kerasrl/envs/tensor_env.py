@@ -3,6 +3,7 @@
 import gymnasium
 
 from kerasrl._types import Nest, Tensor
+from kerasrl.envs.environment import jax_kind
 
 
 class TensorEnv:
@@ -66,16 +67,3 @@ class TensorEnv:
 def is_tensor_env(env: object) -> bool:
     """Whether `env` is a `TensorEnv`, or by its methods one of JAX's kinds."""
     return isinstance(env, TensorEnv) or jax_kind(env) is not None
-
-
-def jax_kind(env: object) -> str | None:
-    """The library whose kind it is, if any. gymnax's may come with its parameters, as from `gymnax.make`."""
-    if isinstance(env, tuple) and len(env) == 2:
-        return "gymnax" if jax_kind(env[0]) == "gymnax" else None
-    if isinstance(env, type | gymnasium.Env | gymnasium.vector.VectorEnv):
-        return None
-    if all(hasattr(type(env), name) for name in ("initial", "transition", "observation", "reward", "terminal")):
-        return "FuncEnv"
-    if all(hasattr(type(env), name) for name in ("reset", "step", "observation_size", "action_size", "backend")):
-        return "Brax"
-    return "gymnax" if hasattr(env, "step_env") and hasattr(env, "default_params") else None

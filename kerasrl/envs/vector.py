@@ -35,7 +35,7 @@ class _CopiesFinal(gymnasium.Wrapper):
 
 
 class VectorPool(ObjectPool):
-    def __init__(self, env: Env, interface: Spec, max_steps: int | None, owned: bool) -> None:
+    def __init__(self, env: Env, spec: Spec, max_steps: int | None, owned: bool) -> None:
         self.env, self.num_envs = env, vector_size(env)
         self.time_limited, self._max_steps = bool(max_steps), max_steps
         self._base = base = getattr(env, "unwrapped", env)
@@ -52,9 +52,9 @@ class VectorPool(ObjectPool):
             )
         if stale := _stale_single_space(env):
             raise ValueError(stale)
-        self._watch = SpaceWatch(*spaces_of(env, "single_"), interface)
+        self._watch = SpaceWatch(*spaces_of(env, "single_"), spec)
         self._member_watches = [SpaceWatch(*spaces) for spaces in self._member_spaces()]
-        super().__init__([env], interface, owned)
+        super().__init__([env], spec, owned)
 
         self._singles: list[gymnasium.Env] = []
         if isinstance(base, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
@@ -64,7 +64,7 @@ class VectorPool(ObjectPool):
         self._acted_on: Observation | None = None
         self._autoresets = 0
 
-    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Observation:
+    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> TimeStep:
         self._take_turn(seed)
         observation, info = self._reset(seed=seed)
         self._check_spaces()
@@ -76,16 +76,14 @@ class VectorPool(ObjectPool):
         self._lengths = np.zeros(self.num_envs, int)
         self._resetting: np.ndarray | None = None
         frame = self._frame(observation, info, np.ones(self.num_envs, bool))
-        self.interface.check(frame)
-        return self._remembered(frame)
+        self.spec.check(frame)
+        return TimeStep.first(self._remembered(frame))
 
     def step(self, actions: np.ndarray) -> TimeStep:
         if self._lease.disturbed:
             return self._start_over()
         with self._blaming_spaces():
-            observation, reward, terminated, truncated, info = self.env.step(
-                self.interface.actions.stack(copy_of(actions))
-            )
+            observation, reward, terminated, truncated, info = self.env.step(self.spec.actions.stack(copy_of(actions)))
         info = vector_infos.as_dict(info)
         if self._unmasked and (self._first_step or not self._seen_keys.issuperset(info)):
             if "action_mask" in info:
@@ -109,7 +107,7 @@ class VectorPool(ObjectPool):
         same_step = self._mode is AutoresetMode.SAME_STEP
         live = ~(ended & ~by_env) if same_step else ~ended
         frame = self._frame(observation, info, live)
-        self.interface.check(frame, live)
+        self.spec.check(frame, live)
 
         ends = []
         for row in np.flatnonzero(ended).tolist():
@@ -126,7 +124,7 @@ class VectorPool(ObjectPool):
             frame = frame.copy()
             first, first_info = self._reset_some(manual)
             fresh = self._frame(first, first_info, manual)
-            self.interface.check(fresh, manual)
+            self.spec.check(fresh, manual)
             frame.write(manual, fresh.at(manual))
         return TimeStep(self._remembered(frame), reward, ends, lambda row: vector_infos.row_info(info, row), valid)
 
@@ -232,17 +230,17 @@ class VectorPool(ObjectPool):
             mask = observation["action_mask"]
         elif self._source == "method":
             mask = read_masks(self._base) if self._stock is None else self._stock.call("action_masks")
-            mask = [self.interface.actions.convert_mask(row) for row in mask]
+            mask = [self.spec.actions.convert_mask(row) for row in mask]
         elif self._source == "info":
             given = info.get("_action_mask", np.full(self.num_envs, "action_mask" in info))
             if (live & ~given).any():
                 raise missing_mask(int((live & ~given).argmax()))
-            mask = np.ones((self.num_envs, self.interface.actions.mask_width), bool)
+            mask = np.ones((self.num_envs, self.spec.actions.mask_width), bool)
             for row in np.flatnonzero(given):
                 masks = info["action_mask"]
                 own = vector_infos.row_info(masks, row) if isinstance(masks, Mapping) else masks[row]
-                mask[row] = self.interface.actions.convert_mask(own)
-        return self.interface.frame(observation, mask, self.num_envs)
+                mask[row] = self.spec.actions.convert_mask(own)
+        return self.spec.convert(observation, mask, self.num_envs)
 
     def _final(self, info: Info, row: int) -> tuple[Observation, dict[str, object]]:
         """The last frame and info of an episode that the environment reset in the same step."""
@@ -253,10 +251,10 @@ class VectorPool(ObjectPool):
         mask = None
         if self.masked:
             source = observation if self._source == "observation" and isinstance(observation, Mapping) else final_info
-            mask = source.get("action_mask", np.ones(self.interface.actions.mask_width, bool))
+            mask = source.get("action_mask", np.ones(self.spec.actions.mask_width, bool))
         try:
-            frame = self.interface.frame(observation, mask).copy()
-            self.interface.check(frame, live=False)
+            frame = self.spec.convert(observation, mask).copy()
+            self.spec.check(frame, live=False)
         except BadValue as error:
             error.row = row
             raise

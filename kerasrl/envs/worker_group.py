@@ -1,7 +1,7 @@
-"""The actors of one run: other processes, here or on other machines.
+"""The workers of one run: other processes, here or on other machines.
 
-An actor is a `EnvHost` with a few environments, and holds no model. A transport, `workers` or `ray`,
-supplies an `WorkerHandle` to reach each one.
+A worker is an `EnvHost` with a few environments, and holds no model. A transport, `workers` or `ray`,
+supplies a `WorkerHandle` to reach each one.
 """
 
 import dataclasses
@@ -14,17 +14,16 @@ import gymnasium
 import numpy as np
 
 from kerasrl.envs.access import EnvCall
-from kerasrl.envs.games.roster import Roster
 from kerasrl.envs.host import Answer, Opened, Recipe
 from kerasrl.spaces.observations import BadValue
 from kerasrl.spaces.spec import Spec
 
-# An actor that is silent for this long is reported, and again each time that its silence has doubled.
+# A worker that is silent for this long is reported, and again each time that its silence has doubled.
 SILENCE_SECONDS = 60.0
 
 
 class WorkerFailed(RuntimeError):
-    """An actor raised, died or hung. The message has its traceback, where there is one."""
+    """A worker raised, died or hung. The message has its traceback, where there is one."""
 
 
 def maker_of(env: Callable[[], object] | str, max_steps: int | None = None) -> Callable[[], object]:
@@ -43,33 +42,33 @@ class WorkerHandle:
         raise NotImplementedError
 
     def result(self, timeout: float) -> Answer | None:
-        """The server's answer, or None if the time is up. Raises `WorkerFailed` if the actor is gone."""
+        """The host's answer, or None if the time is up. Raises `WorkerFailed` if the worker is gone."""
         raise NotImplementedError
 
-    def share(self, interface: Spec, rows: int) -> list[np.ndarray] | None:
-        """Shared memory into which the server will write its frames, if the transport has any."""
+    def share(self, spec: Spec, rows: int) -> list[np.ndarray] | None:
+        """Shared memory into which the host will write its observations, if the transport has any."""
         return None
 
     def started(self) -> bool:
-        """False if the server never ran, as on a machine that is gone. Its environments are not to blame for that."""
+        """False if the host never ran, as on a machine that is gone. Its environments are not to blame for that."""
         return True
 
     def stop(self, gently: bool) -> None:
-        """Ends the actor. `gently` is for one that is idle, and so can be asked to close its environments."""
+        """Ends the worker. `gently` is for one that is idle, and so can be asked to close its environments."""
         raise NotImplementedError
 
     @classmethod
-    def wait(cls, actors: Sequence[Self], timeout: float) -> list[Self]:
+    def wait(cls, workers: Sequence[Self], timeout: float) -> list[Self]:
         """Those whose `result` will not block, as soon as there is one or the time is up."""
         raise NotImplementedError
 
 
 class WorkerGroup:
-    """Spreads environments evenly over actors, and passes requests to them.
+    """Spreads environments evenly over workers, and passes requests to them.
 
     Attributes:
-        spans: Each actor's environments.
-        busy: The actors whose request is open.
+        spans: Each worker's environments.
+        busy: The workers whose request is open.
     """
 
     def __init__(self, launch: Callable[[], WorkerHandle], recipe: Recipe, workers: int) -> None:
@@ -80,34 +79,34 @@ class WorkerGroup:
         self.num_envs, self._launch = recipe.count, launch
         self.spans = np.array_split(np.arange(recipe.count), workers)
         self.recipes = [dataclasses.replace(recipe, count=len(span)) for span in self.spans]
-        self.actors: list[WorkerHandle] = []
+        self.workers: list[WorkerHandle] = []
         self.busy: set[int] = set()
 
-    def start(self) -> Opened | Roster:
-        """Starts the actors, and returns what they made: environments, or games with these players."""
+    def start(self) -> Opened:
+        """Starts the workers, and returns what they made."""
         try:
             for index, recipe in enumerate(self.recipes):
-                self.actors.append(self._launch())
+                self.workers.append(self._launch())
                 self.request(index, "open", recipe)
-            return [self.result(index) for index in range(len(self.actors))].pop()
+            return [self.result(index) for index in range(len(self.workers))].pop()
         except BaseException:
             self.stop()
             raise
 
     def stop(self) -> None:
-        """Ends the actors."""
-        for index, actor in enumerate(self.actors):
-            actor.stop(gently=index not in self.busy)
-        self.actors = []
+        """Ends the workers."""
+        for index, worker in enumerate(self.workers):
+            worker.stop(gently=index not in self.busy)
+        self.workers = []
 
     def replace(self, index: int) -> None:
-        """Ends an actor and starts another, which has no environments until it gets its recipe."""
-        self.actors[index].stop(gently=False)
+        """Ends a worker and starts another, which has no environments until it gets its recipe."""
+        self.workers[index].stop(gently=False)
         self.busy.discard(index)
-        self.actors[index] = self._launch()
+        self.workers[index] = self._launch()
 
     def request(self, index: int, method: str, *arguments: object) -> None:
-        self.actors[index].request(method, *arguments)
+        self.workers[index].request(method, *arguments)
         self.busy.add(index)
 
     def result(self, index: int) -> Any:
@@ -149,7 +148,7 @@ class WorkerGroup:
 
     def _await(self, index: int) -> Answer:
         span, silence, timeout = self.spans[index], 0.0, SILENCE_SECONDS
-        while (answer := self.actors[index].result(timeout)) is None:
+        while (answer := self.workers[index].result(timeout)) is None:
             silence = timeout = silence + timeout
             warnings.warn(
                 f"The worker for environments {span[0]} to {span[-1]} has not answered for {silence:g} seconds, and "

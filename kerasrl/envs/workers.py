@@ -1,4 +1,4 @@
-"""Actors in worker processes on this machine.
+"""Workers as processes on this machine.
 
 A worker is a fresh interpreter, never a fork, which would hang under TensorFlow. It does not import the
 user's script, so that needs no `__main__` guard: environments arrive by cloudpickle.
@@ -66,10 +66,10 @@ class Worker(WorkerHandle):
                 self._process.wait(_CLOSING_SECONDS)
             raise WorkerFailed(f"Its process ended with exit code {self._process.returncode}.") from None
 
-    def share(self, interface: Spec, rows: int) -> list[np.ndarray] | None:
-        if not any(leaf.is_image for leaf in interface.leaves):
+    def share(self, spec: Spec, rows: int) -> list[np.ndarray] | None:
+        if not any(leaf.is_image for leaf in spec.leaves):
             return None
-        arrays = interface.zeros((rows,), interface.actions.mask_width > 0).arrays
+        arrays = spec.zeros((rows,), spec.actions.mask_width > 0).arrays
         layout = [ArrayLayout(array.shape, array.dtype) for array in arrays]
         # The files go as soon as both sides have mapped them, so not even a kill leaves one behind.
         place = "/dev/shm" if os.path.isdir("/dev/shm") else None
@@ -88,9 +88,9 @@ class Worker(WorkerHandle):
         self._kill()
 
     @classmethod
-    def wait(cls, actors: Sequence[Self], timeout: float) -> list[Self]:
-        ready = multiprocessing.connection.wait([actor.connection for actor in actors], timeout)
-        return [actor for actor in actors if actor.connection in ready]
+    def wait(cls, workers: Sequence[Self], timeout: float) -> list[Self]:
+        ready = multiprocessing.connection.wait([worker.connection for worker in workers], timeout)
+        return [worker for worker in workers if worker.connection in ready]
 
     def _accept(self, server: socket.socket, key: bytes) -> multiprocessing.connection.Connection:
         server.settimeout(0.5)

@@ -1,1 +1,1 @@
-"""What agents remember: segments of experience, and replay. Needs NumPy only."""
+"""Steps, and the replays that hold them. It needs NumPy only, and some of it also runs on tensors."""

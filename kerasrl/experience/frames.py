@@ -13,8 +13,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerasrl.spaces.observations import Observation
-
 # The arrays of a frame. The store treats them all alike.
 Arrays = Sequence[np.ndarray]
 _MAX_STACK = 16
@@ -50,10 +48,6 @@ def find_stacking(batch: np.ndarray, following: np.ndarray) -> Stacking | None:
 
 def rows_equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (first == second).all(axis=tuple(range(1, first.ndim)))
-
-
-def frames_equal(first: Observation, second: Observation) -> np.ndarray:
-    return np.all([rows_equal(a, b) for a, b in zip(first.arrays, second.arrays)], axis=0)
 
 
 class FrameStore:

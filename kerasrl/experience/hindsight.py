@@ -1,150 +1,107 @@
 """Hindsight experience replay (Andrychowicz et al., 2017, arXiv:1707.01495)."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from kerasrl import _checks
-from kerasrl._types import Batch, Nest
 from kerasrl.envs.goals import ACHIEVED, DESIRED, GoalReward, GoalSteps, require_goals
-from kerasrl.experience.replay import Horizon, ReplayBuffer
-from kerasrl.experience.segment import Transitions
-from kerasrl.experience.storage import Store
-from kerasrl.spaces.extras import Extras
-from kerasrl.spaces.observations import Observation, concatenate
+from kerasrl.experience.batches import Storage
+from kerasrl.experience.storage import HostStorage
+from kerasrl.experience.trajectory import Trajectory
+from kerasrl.spaces import observations
+from kerasrl.spaces.observations import Observation, ObservationLayout
 from kerasrl.spaces.spec import Spec
 
 _CHECKED_AT_ONCE = 4096
 
 
-class HindsightReplayBuffer(ReplayBuffer):
-    """Replays steps as if their goal had been one that the episode achieved. So even a failure teaches.
+class Hindsight:
+    """Changes the goals of samples as they are drawn. `HindsightReplayBuffer` has its settings."""
 
-    The observation is a Dict with "achieved_goal" and "desired_goal". The environment has
-    `compute_reward(achieved_goal, desired_goal, info)` and, if episodes can terminate,
-    `compute_terminated` of the same arguments. `info` holds the agent's `extras`.
+    goals: int
+    strategy: str
 
-    Example:
+    def __init__(self) -> None:
+        self.reward, self._has_unchecked = GoalReward(), False
 
-    ```python
-    agent = kerasrl.SAC(replay=kerasrl.HindsightReplayBuffer(100_000))
-    ```
+    def require_goals(self, spec: Spec) -> None:
+        require_goals(spec.observations.space)
 
-    Args:
-        capacity: Steps to hold, over all environments.
-        goals: Samples with a new goal, for each that keeps its own.
-        strategy: Whose achievement becomes the goal: that of a "future" step of the episode, of its
-            "final" one so far, or of any in the "episode".
-        persist: Whether the agent's files include the steps.
-    """
-
-    def __init__(
-        self, capacity: int = 100_000, goals: int = 4, strategy: str = "future", *, persist: bool = True
-    ) -> None:
-        super().__init__(capacity, persist=persist)
-        self.goals, self.strategy = goals, strategy
-        self.judge = GoalReward()
-
-    def __setattr__(self, name: str, value: object) -> None:
-        checks = {"goals": _checks.integer(0), "strategy": _checks.one_of("future", "final", "episode")}
-        super().__setattr__(name, checks[name](name, value) if name in checks else value)
-
-    def set_env(self, env: object) -> None:
-        """Takes the object whose `compute_reward` judges goals. `fit(env)` needs no such call."""
-        self.judge.keep(env)
-
-    def sample(self, batch_size: int) -> Batch:
-        """As in `ReplayBuffer`, with new goals in most rows. `get` gives steps as they happened."""
-        store, owner = self._filled()
-        assert isinstance(store, _GoalStore)
-        store.require_checked()
-        batch = super().sample(batch_size)
-        rows = np.flatnonzero(owner.rng.integers(self.goals + 1, size=batch_size))
-        if len(rows):
-            sources = self._sources(store, batch["index"][rows], owner.rng)
-            goals = store.gather(sources, 1.0, 1)["next_observation"][ACHIEVED]
-            _relabel(batch, rows, goals, store, self.judge, owner.horizon())
-        return batch
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "goals": self.goals, "strategy": self.strategy}
-
-    def make_store(self, interface: Spec, extras: Extras) -> Store:
-        require_goals(interface.observations.space)
-        return _GoalStore(self.capacity, interface, extras, self.judge)
-
-    def _sources(self, store: Store, slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The steps whose outcomes become the goals of these."""
-        episodes = store.episodes()
-        before, after = episodes.extent(slots)
-        earliest = {"future": np.zeros_like(after), "final": after, "episode": -before}[self.strategy]
-        return episodes.shifted(slots, rng.integers(earliest, after + 1))
-
-
-class _GoalStore(Store):
-    """Checks each step against `compute_reward`: before it is stored, or else once there is an environment."""
-
-    def __init__(self, capacity: int, interface: Spec, extras: Extras, judge: GoalReward) -> None:
-        super().__init__(capacity, interface, extras)
-        self._judge, self._has_unchecked = judge, False
-
-    def add(self, rows: Transitions, consecutive: bool = True) -> None:
-        if self._judge.has_env:
-            now, later = (self.interface.observations.nest(frame.leaves) for frame in (rows.frame, rows.next_frame))
-            self._judge.check(_goal_steps(now, later, rows.extras, rows.reward, rows.terminated))
+    def check(self, steps: Trajectory, spec: Spec) -> None:
+        """Holds steps against `compute_reward`: before they are stored, or else once there is an environment."""
+        if self.reward.has_env:
+            seen = steps.observation, steps.next_observation
+            self.reward.check(_goal_steps(spec.observations, *seen, steps.extras, steps.reward, steps.terminated))
         else:
             self._has_unchecked = True
-        super().add(rows, consecutive)
 
-    def require_checked(self) -> None:
-        self._judge.require_env()
-        for start in range(0, len(self), _CHECKED_AT_ONCE) if self._has_unchecked else ():
-            step = self.gather(np.arange(start, min(start + _CHECKED_AT_ONCE, len(self))), 1.0, 1)
-            self._judge.check(_gathered(step, self.extras))
+    def relabel(self, storage: HostStorage, slots: np.ndarray, rng: np.random.Generator) -> Storage:
+        """The storage as the samples at these slots see it: most with a goal that their episode achieved."""
+        for start in range(0, len(storage), _CHECKED_AT_ONCE) if self._has_unchecked else ():
+            self.reward.check(_stored_steps(storage, np.arange(start, min(start + _CHECKED_AT_ONCE, len(storage)))))
         self._has_unchecked = False
+        if not (chosen := rng.integers(self.goals + 1, size=len(slots)) > 0).any():
+            return storage
+        episodes = storage.episodes()
+        before, after = episodes.extent(slots[chosen])
+        earliest = {"future": np.zeros_like(after), "final": after, "episode": -before}[self.strategy]
+        sources = episodes.shifted(slots[chosen], rng.integers(earliest, after + 1))
+        goals = storage.spec.observations.nest(storage.next_observation(sources).leaves)[ACHIEVED]
+        return cast(Storage, _WithGoals(storage, chosen, goals, self.reward))
 
 
-def with_achieved_goals(frame: Observation, interface: Spec) -> Observation:
-    """The frame, and then the same with each goal replaced: what the normaliser must expect in samples."""
-    observation = interface.observations.nest(frame.leaves)
-    relabelled = interface.observations.flatten({**observation, DESIRED: observation[ACHIEVED]})
-    return concatenate([frame, Observation(tuple(relabelled), frame.mask)])
+class _WithGoals:
+    """It is asked for one slot of each sample, or for as many of each, as in a window. Those all get its goal."""
+
+    def __init__(self, storage: HostStorage, chosen: np.ndarray, goals: np.ndarray, reward: GoalReward) -> None:
+        self._storage, self._chosen, self._goals, self._reward = storage, chosen, goals, reward
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._storage, name)
+
+    def observation(self, slots: np.ndarray) -> Observation:
+        return self._replace_goals(self._storage.observation(slots))
+
+    def next_observation(self, slots: np.ndarray) -> Observation:
+        return self._replace_goals(self._storage.next_observation(slots))
+
+    def outcome(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (reward, terminated), (rows, goals) = self._storage.outcome(slots), self._spread(len(slots))
+        reward[rows], terminated[rows] = self._reward(_stored_steps(self._storage, slots[rows]), goals)
+        return reward, terminated
+
+    def _replace_goals(self, observation: Observation) -> Observation:
+        rows, goals = self._spread(observation.size)
+        self._storage.spec.observations.nest(observation.leaves)[DESIRED][rows] = goals
+        return observation
+
+    def _spread(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        each = size // len(self._chosen)
+        return self._chosen.repeat(each), self._goals.repeat(each, axis=0)
 
 
-def _relabel(
-    batch: Batch, rows: np.ndarray, goals: np.ndarray, store: Store, judge: GoalReward, horizon: Horizon
-) -> None:
-    """Sums each row's n-step window anew. It now stops where the new goal ends the episode."""
-    batch["observation"][DESIRED][rows] = goals
-    batch["reward"][rows], batch["discount"][rows] = 0, 1
-    slots = batch["index"][rows]
-    for _ in range(horizon.n_step):
-        step = store.gather(slots, 1.0, 1)
-        reward, terminated = judge(_gathered(step, store.extras), goals)
-        batch["reward"][rows] += batch["discount"][rows] * reward
-        batch["discount"][rows] *= np.where(terminated, 0, horizon.gamma)
-        ours, theirs = (store.interface.observations.flatten(each["next_observation"]) for each in (batch, step))
-        for leaf, value in zip(ours, theirs):
-            leaf[rows] = value
-        batch["next_observation"][DESIRED][rows] = goals
-        if "next_action_mask" in batch:
-            batch["next_action_mask"][rows] = step["next_action_mask"]
-        following = store.following(slots)
-        if not (goes_on := ~terminated & (following >= 0)).any():
-            break
-        rows, goals, slots = rows[goes_on], goals[goes_on], following[goes_on]
+def with_achieved_goals(observation: Observation, layout: ObservationLayout) -> Observation:
+    """These, and then the same with each goal replaced: what the normaliser must expect in samples."""
+    nest = layout.nest(observation.leaves)
+    relabelled = Observation(tuple(layout.flatten({**nest, DESIRED: nest[ACHIEVED]})), observation.mask)
+    return observations.concatenate([observation, relabelled])
 
 
-def _gathered(step: Batch, extras: Extras) -> GoalSteps:
-    columns = {name: step[name] for name in extras.leaves}
-    return _goal_steps(step["observation"], step["next_observation"], columns, step["reward"], step["discount"] == 0)
+def _stored_steps(storage: HostStorage, slots: np.ndarray) -> GoalSteps:
+    seen = storage.observation(slots), storage.next_observation(slots)
+    return _goal_steps(storage.spec.observations, *seen, storage.extras(slots), *storage.outcome(slots))
 
 
 def _goal_steps(
-    now: Nest, later: Nest, extras: Mapping[str, np.ndarray], reward: np.ndarray, terminated: np.ndarray
+    layout: ObservationLayout,
+    acted_on: Observation,
+    following: Observation,
+    extras: Mapping[str, np.ndarray],
+    reward: np.ndarray,
+    terminated: np.ndarray,
 ) -> GoalSteps:
-    infos = np.full(len(reward), {}, object)
+    now, later, infos = layout.nest(acted_on.leaves), layout.nest(following.leaves), np.full(len(reward), {}, object)
     if extras:
         infos[:] = [{name: column[row] for name, column in extras.items()} for row in range(len(reward))]
     return GoalSteps(later[ACHIEVED], now[DESIRED], later[DESIRED], infos, reward, terminated)

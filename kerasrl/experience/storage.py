@@ -1,26 +1,27 @@
-"""The steps of a replay: a ring of slots, linked in each stream's order."""
+"""A replay's steps on the host: a ring of slots, linked in each stream's order."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from types import ModuleType
 from typing import NotRequired, Protocol, TypedDict
 
 import numpy as np
 
-from kerasrl._types import Batch
 from kerasrl.experience.episodes import Episodes
-from kerasrl.experience.frames import FrameStore, Stacking, find_stacking, frames_equal, slot_parts
+from kerasrl.experience.frames import FrameStore, Stacking, find_stacking, slot_parts
 from kerasrl.experience.limits import require_memory
-from kerasrl.experience.segment import LOGGED_STREAM, Transitions
-from kerasrl.spaces.extras import Extras
+from kerasrl.experience.priorities import Priorities, tree_of
+from kerasrl.experience.trajectory import LOGGED_STREAM, Trajectory
+from kerasrl.spaces import observations
 from kerasrl.spaces.observations import Observation
 from kerasrl.spaces.spec import Spec
 
-# Linking takes Python objects for each row, so many rows are added in parts.
-_ROWS_AT_ONCE = 1 << 14
+# Linking takes Python objects for each step, so many are added in parts.
+_STEPS_AT_ONCE = 1 << 14
 
 
-class StoreHeader(TypedDict):
+class Header(TypedDict):
     """What a file needs besides the arrays."""
 
     capacity: int
@@ -30,31 +31,43 @@ class StoreHeader(TypedDict):
     stackings: list[tuple[bool, int] | None]
     extras: NotRequired[dict[str, str]]
     highest_priority: NotRequired[float]
+    beta: NotRequired[float]
 
 
 class Mirror(Protocol):
-    """A copy of a store on a device, which may be `ahead` of it by some steps."""
+    """A copy of the storage on a device, which may be `ahead` of it by some steps."""
 
     ahead: int
 
-    def take_newest(self, added: int) -> Transitions: ...
+    def take_newest(self, added: int) -> Trajectory: ...
+
+    def read_priorities(self) -> tuple[np.ndarray, float]: ...
 
 
-class Store:
+class HostStorage:
     """Holds the latest `capacity` steps. It takes its memory with the first one.
+
+    Args:
+        keeps_states: Whether it holds the recurrent state in which each step was acted on.
 
     Attributes:
         mirror: While a compiled loop runs, its copy of the steps.
+        beta: A prioritised replay's, which files hold. One that was `beta_given` stays when a file is loaded.
     """
 
-    def __init__(self, capacity: int, interface: Spec, extras: Extras) -> None:
-        self.capacity, self.interface, self.extras = capacity, interface, extras
-        example = interface.zeros((1,), masked=False).arrays
+    @property
+    def xp(self) -> ModuleType:
+        return np
+
+    def __init__(self, capacity: int, spec: Spec, keeps_states: bool = False, prioritized: bool = False) -> None:
+        self.capacity, self.spec, self.keeps_states, self.prioritized = capacity, spec, keeps_states, prioritized
+        example = spec.zeros((1,), masked=False).arrays
         # The best case, since only real steps show whether images are stacked.
         self._require_memory(example, [find_stacking(array, array) for array in example])
         if capacity >= 2**30:
             raise ValueError(f"Expected a `capacity` below {2**30:,}. Received: {capacity:,}.")
         self.mirror: Mirror | None = None
+        self.beta, self.beta_given = 1.0, False
         self.clear()
 
     @property
@@ -76,77 +89,101 @@ class Store:
         """Ends every open episode, so that no later step is taken to follow one of theirs."""
         self._open = {}
 
-    def add(self, rows: Transitions, consecutive: bool = True) -> None:
-        """Stores steps. Unless they are known to be `consecutive`, only those that chain up are linked."""
+    def add(self, steps: Trajectory) -> None:
+        """Stores `[step]`. A step of the user's own is linked to its stream's last only if it starts where that led."""
         self.drop_mirror()
-        self._add(rows, consecutive)
+        self._add(steps)
 
     def drop_mirror(self) -> None:
-        self._catch_up()
+        self.catch_up()
         self.mirror = None
 
-    def contents(self) -> tuple[Transitions, np.ndarray]:
-        """Every step in the order of the slots, and the slot that follows each, or -1."""
+    def catch_up(self) -> None:
+        """Takes over what the mirror has beyond this. Call it before reading."""
+        if (mirror := self.mirror) is None or not mirror.ahead:
+            return
+        added = self.added
+        steps = mirror.take_newest(added)
+        if added - len(steps.reward) > self._added:
+            # The ring has gone round, and nothing that we held is left.
+            self.clear()
+            self._added = added - len(steps.reward)
+        self._add(steps)
+        if self.prioritized:
+            self.set_priorities(*mirror.read_priorities())
+
+    def set_priorities(self, values: np.ndarray, highest: float) -> None:
+        levels = tree_of(values[: self.capacity].astype(np.float64), self.capacity)
+        self.priorities = Priorities(self, self.capacity, levels, np.array([highest], np.float64))
+
+    def contents(self) -> Trajectory:
+        """Every step in the order of the slots. One counts as ended if no other follows it."""
+        self.catch_up()
         slots = np.arange(len(self))
-        link = self.frames.link[slots]
-        rows = Transitions(
-            frame=self.read(slots),
-            action=self._action[slots],
-            reward=self._reward[slots],
-            next_frame=self.read(link),
-            terminated=self._terminated[slots],
-            ended=link < 0,
-            stream=np.full(len(slots), LOGGED_STREAM),
-            extras={name: column[slots] for name, column in self._extras.items()},
+        reward, terminated = self.outcome(slots)
+        return Trajectory(
+            observation=self.observation(slots),
+            action=self.action(slots),
+            reward=reward,
+            next_observation=self.next_observation(slots),
+            terminated=terminated,
+            ended=self.following(slots) == slots,
+            valid=None,
+            stream=None,
+            extras=self.extras(slots),
+            state=self.state(slots),
         )
-        return rows, np.maximum(link, -1)
-
-    def gather(self, index: np.ndarray, gamma: float, n_step: int) -> Batch:
-        """The windows of up to `n_step` steps that start at these slots."""
-        self._catch_up()
-        link, last = self.frames.link, index
-        reward, discount = self._reward[index], np.full(len(index), gamma, np.float32)
-        for _ in range(n_step - 1):
-            following = link[last]
-            goes_on = following >= 0
-            last = np.where(goes_on, following, last)
-            reward += goes_on * discount * self._reward[last]
-            discount[goes_on] *= gamma
-        discount[self._terminated[last]] = 0
-        batch = {"index": index, "action": self._action.take(index, axis=0), "reward": reward, "discount": discount}
-        batch["weight"] = np.ones(len(index), np.float32)
-        for name, column in self._extras.items():
-            batch[name] = column.take(index, axis=0)
-        for prefix, references in (("", index), ("next_", link[last])):
-            frame = self.read(references)
-            batch[prefix + "observation"] = self.interface.observations.nest(frame.leaves)
-            if frame.mask is not None:
-                batch[prefix + "action_mask"] = frame.mask
-        return batch
-
-    def read(self, references: np.ndarray) -> Observation:
-        """The frames at these slots, or at what `following` gave."""
-        return self.interface.from_arrays(self.frames.read(references))
-
-    def following(self, references: np.ndarray) -> np.ndarray:
-        """Where each step's next frame is. Below 0 no step follows, and such a reference leads to itself."""
-        return np.where(references >= 0, self.frames.link.take(references, mode="clip"), references)
-
-    def extra(self, name: str, slots: np.ndarray) -> np.ndarray:
-        return self._extras[name].take(slots, axis=0)
 
     def episodes(self) -> Episodes:
-        self._catch_up()
         if self._episodes is None:
             self._episodes = Episodes(self.capacity, self.frames.link, self._added)
         return self._episodes
 
-    def prioritize(self, index: np.ndarray, priority: np.ndarray) -> None:
-        """Takes what `train_step` found of these slots. A uniform replay has no use for it."""
+    # As a `Storage`.
 
-    def header(self) -> StoreHeader:
-        self._catch_up()
-        return {
+    def observation(self, slots: np.ndarray) -> Observation:
+        return self.spec.from_arrays(self.frames.read(slots))
+
+    def next_observation(self, slots: np.ndarray) -> Observation:
+        return self.spec.from_arrays(self.frames.read(self.frames.link[slots]))
+
+    def outcome(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._reward[slots], self._terminated[slots]
+
+    def action(self, slots: np.ndarray) -> np.ndarray:
+        return self._action.take(slots, axis=0)
+
+    def extras(self, slots: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: column.take(slots, axis=0) for name, column in self._extras.items()}
+
+    def state(self, slots: np.ndarray) -> np.ndarray | None:
+        return None if self._state is None else self._state.take(slots, axis=0)
+
+    def following(self, slots: np.ndarray) -> np.ndarray:
+        link = self.frames.link[slots]
+        return np.where(link >= 0, link, slots)
+
+    def preceding(self, slots: np.ndarray) -> np.ndarray:
+        # The slot that it remembers may hold a newer step by now.
+        return np.where(self.frames.link[earlier := self._earlier[slots]] == slots, earlier, slots)
+
+    def walk(self, move: Callable[[np.ndarray], np.ndarray], slots: np.ndarray, count: int) -> np.ndarray:
+        return np.stack(list(itertools.accumulate(range(count), lambda at, _: move(at), initial=slots)), axis=1)
+
+    def take(self, column: np.ndarray, index: np.ndarray) -> np.ndarray:
+        return column[index]
+
+    def put(self, column: np.ndarray, index: np.ndarray, values: np.ndarray) -> None:
+        column[index] = values
+
+    def cast(self, values: np.ndarray, dtype: str) -> np.ndarray:
+        return values.astype(dtype)
+
+    # For files.
+
+    def header(self) -> Header:
+        self.catch_up()
+        header: Header = {
             "capacity": self.capacity,
             "added": self.added,
             "open": list(self._open.items()),
@@ -154,102 +191,108 @@ class Store:
             "stackings": [astuple(stacking) if stacking else None for stacking in self.frames.stackings],
             "extras": self.describe_extras(),
         }
+        if self.prioritized:
+            header["highest_priority"], header["beta"] = self.priorities.highest.item(), self.beta
+        return header
 
     def describe_extras(self) -> dict[str, str]:
-        return {name: f"{leaf.dtype.name}{list(leaf.shape)}" for name, leaf in self.extras.leaves.items()}
+        """A file holds the states as the last of them."""
+        extras = {name: f"{leaf.dtype.name}{list(leaf.shape)}" for name, leaf in self.spec.extras.leaves.items()}
+        return extras | {"initial_state": f"float32[{self.spec.state_size}]"} if self.keeps_states else extras
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Views of the filled part of the storage, which saving reads and loading writes."""
-        self._catch_up()
-        frames = self.frames
+        self.catch_up()
+        frames, extras = self.frames, [*self._extras.values(), *([] if self._state is None else [self._state])]
         arrays = {"action": self._action, "reward": self._reward, "terminated": self._terminated}
         arrays |= {"link": frames.link, "whole": frames.whole}
         arrays |= {f"slots_{index}": array for index, array in enumerate(frames.slots)}
-        arrays |= {f"extra_{index}": array for index, array in enumerate(self._extras.values())}
+        arrays |= {f"extra_{index}": array for index, array in enumerate(extras)}
+        arrays |= {"priority": self.priorities.levels[0]} if self.prioritized else {}
         spare = {f"spare_{index}": array[: frames.spare_used] for index, array in enumerate(frames.spare)}
         return {name: array[: len(self)] for name, array in arrays.items()} | spare
 
-    def restore(self, header: StoreHeader, fill: Callable[[dict[str, np.ndarray]], None]) -> None:
+    def restore(self, header: Header, fill: Callable[[dict[str, np.ndarray]], None]) -> None:
         """Replaces the contents. `fill` writes a file's arrays into ours."""
         if self.mirror is not None:
             self.mirror.ahead, self.mirror = 0, None
         self.clear()
         stackings = [Stacking(*stacking) if stacking else None for stacking in header["stackings"]]
-        masked = len(stackings) > len(self.interface.leaves)
-        self._allocate(self.interface.zeros((1,), masked).arrays, stackings)
+        self._allocate(self.spec.zeros((1,), masked=len(stackings) > len(self.spec.leaves)).arrays, stackings)
         self.frames.reserve(header["spare_used"])
         self.frames.spare_used = header["spare_used"]
         self._added = header["added"]
         # Environments have moved on since the file was written. The user's own steps are linked only if they chain up.
         self._open = {stream: serial for stream, serial in header["open"] if stream <= LOGGED_STREAM}
+        arrays = self.arrays()
+        if self.prioritized:
+            # A uniform replay's file has none.
+            arrays["priority"][:] = 1.0
         try:
-            fill(self.arrays())
+            fill(arrays)
         except BaseException:
             self.clear()
             raise
         self.frames.find_free_rows(len(self))
+        linked = np.flatnonzero(self.frames.link[: len(self)] >= 0)
+        self._earlier[self.frames.link[linked]] = linked
+        if self.prioritized:
+            self.set_priorities(self.priorities.levels[0], header.get("highest_priority", 1.0))
+        if "highest_priority" in header and not self.beta_given:
+            # The default before format 3, whose files do not state it.
+            self.beta = header.get("beta", 0.5)
 
-    def _catch_up(self) -> None:
-        if self.mirror is None or not self.mirror.ahead:
+    def _add(self, steps: Trajectory) -> None:
+        count, most = len(steps.reward), min(self.capacity, _STEPS_AT_ONCE)
+        if count > most or not count:
+            for start in range(0, count, most):
+                self._add(steps.at(slice(start, start + most)))
             return
-        added = self.added
-        rows = self.mirror.take_newest(added)
-        if added - len(rows) > self._added:
-            # The ring has gone round, and nothing that we held is left.
-            self.clear()
-            self._added = added - len(rows)
-        self._add(rows, consecutive=True)
-
-    def _add(self, rows: Transitions, consecutive: bool) -> None:
-        most = min(self.capacity, _ROWS_AT_ONCE)
-        if len(rows) > most:
-            for start in range(0, len(rows), most):
-                self._add(rows[start : start + most], consecutive)
-            return
-        if not len(rows):
-            return
-        frame, following = rows.frame.arrays, rows.next_frame.arrays
+        acted_on, following = steps.observation.arrays, steps.next_observation.arrays
         if not self._allocated:
-            self._allocate(frame, [find_stacking(*pair) for pair in zip(frame, following)])
-        serials = np.arange(self._added, self._added + len(rows))
+            self._allocate(acted_on, [find_stacking(*pair) for pair in zip(acted_on, following)])
+        serials = np.arange(self._added, self._added + count)
         slots = serials % self.capacity
-        if self._added + len(rows) > self.capacity:
+        if self._added + count > self.capacity:
             self.frames.evict(slots[serials >= self.capacity])
-        self.frames.write(slots, frame, following)
-        self._action[slots], self._reward[slots], self._terminated[slots] = rows.action, rows.reward, rows.terminated
+        self.frames.write(slots, acted_on, following)
+        self._action[slots], self._reward[slots], self._terminated[slots] = steps.action, steps.reward, steps.terminated
         for name, column in self._extras.items():
-            column[slots] = rows.extras[name]
-        self._link(rows, slots, consecutive)
-        self._added += len(rows)
-        self._on_add(slots)
+            column[slots] = steps.extras[name]
+        if self._state is not None:
+            self._state[slots] = steps.state
+        self._link(steps, slots)
+        self._added += count
+        if self.prioritized:
+            self.priorities.add(slots)
 
-    def _require_memory(self, frame: Sequence[np.ndarray], stackings: list[Stacking | None]) -> None:
-        parts = [*slot_parts(frame, stackings), *self.extras.zeros((1,)).values()]
-        step = sum(part[0].nbytes for part in parts) + 4 * int(np.prod(self.interface.actions.shape)) + 9
+    def _require_memory(self, example: Sequence[np.ndarray], stackings: list[Stacking | None]) -> None:
+        parts = [*slot_parts(example, stackings), *self.spec.extras.zeros((1,)).values()]
+        numbers = int(np.prod(self.spec.actions.shape)) + self.keeps_states * self.spec.state_size
+        step = sum(part[0].nbytes for part in parts) + 4 * numbers + 13
         what = f"A replay of {self.capacity:,} steps of {step:,} bytes"
         require_memory(what, self.capacity * step, "Lower its `capacity`, or shrink the observations.")
 
     def _allocate(self, example: Sequence[np.ndarray], stackings: list[Stacking | None]) -> None:
         self._require_memory(example, stackings)
-        self.frames, self._allocated = FrameStore(self.capacity, example, stackings), True
-        actions = self.interface.actions
-        self._action = np.zeros((self.capacity, *actions.shape), actions.dtype)
-        self._reward = np.zeros(self.capacity, np.float32)
-        self._terminated = np.zeros(self.capacity, bool)
-        self._extras = self.extras.zeros((self.capacity,))
+        capacity, spec = self.capacity, self.spec
+        self.frames, self._allocated = FrameStore(capacity, example, stackings), True
+        self._action = np.zeros((capacity, *spec.actions.shape), spec.actions.dtype)
+        self._reward, self._terminated = np.zeros(capacity, np.float32), np.zeros(capacity, bool)
+        self._extras, self._earlier = spec.extras.zeros((capacity,)), np.zeros(capacity, np.int32)
+        self._state = np.zeros((capacity, spec.state_size), np.float32) if self.keeps_states else None
+        if self.prioritized:
+            self.set_priorities(np.zeros(0), 1.0)
 
-    def _on_add(self, slots: np.ndarray) -> None:
-        pass
-
-    def _link(self, rows: Transitions, slots: np.ndarray, consecutive: bool) -> None:
+    def _link(self, steps: Trajectory, slots: np.ndarray) -> None:
         """Points each step at the one that follows it, or else at a spare row with its next observation."""
-        frames, first = self.frames, self._added
-        oldest = max(first + len(rows) - self.capacity, 0)
+        frames, first, count = self.frames, self._added, len(slots)
+        oldest = max(first + count - self.capacity, 0)
         # The row that follows another row, or a slot that was filled before. A plain loop, since a cycle
-        # often has so few rows that each NumPy call would outlast it.
+        # often has so few steps that each NumPy call would outlast it.
         after_row: dict[int, int] = {}
         after_slot: dict[int, int] = {}
-        for row, (stream, ended) in enumerate(zip(rows.stream.tolist(), rows.ended.tolist())):
+        for row, (stream, ended) in enumerate(zip(steps.stream.tolist(), steps.ended.tolist())):
             previous = self._open.pop(stream, -1)
             if previous >= first:
                 after_row[previous - first] = row
@@ -257,24 +300,27 @@ class Store:
                 after_slot[previous % self.capacity] = row
             if not ended:
                 self._open[stream] = first + row
-        if not consecutive:
-            after_row = _chained(after_row, rows.next_frame.at(list(after_row)), rows)
-            after_slot = _chained(after_slot, self.read(frames.link[list(after_slot)]), rows)
-        links = [(first + after_row[row]) % self.capacity if row in after_row else -1 for row in range(len(rows))]
+        if steps.stream[0] <= LOGGED_STREAM:
+            after_row = _chained(after_row, steps.next_observation.at(list(after_row)), steps)
+            after_slot = _chained(after_slot, self.next_observation(np.array(list(after_slot), int)), steps)
+        links = [(first + after_row[row]) % self.capacity if row in after_row else -1 for row in range(count)]
         loose = [row for row, link in enumerate(links) if link < 0]
-        kept = frames.keep([array.take(loose, axis=0) for array in rows.next_frame.arrays])
+        kept = frames.keep([array.take(loose, axis=0) for array in steps.next_observation.arrays])
         for row, reference in zip(loose, kept.tolist()):
             links[row] = reference
         frames.link[slots] = links
+        earlier = [-1] * count
+        for before, row in after_row.items():
+            earlier[row] = (first + before) % self.capacity
         for slot, row in after_slot.items():
             frames.relink(slot, (first + row) % self.capacity)
+            earlier[row] = slot
+        self._earlier[slots] = [slot if before < 0 else before for slot, before in zip(slots.tolist(), earlier)]
         if self._episodes is not None:
-            previous_slots = {row: (first + earlier) % self.capacity for earlier, row in after_row.items()}
-            previous_slots |= {row: slot for slot, row in after_slot.items()}
-            self._episodes.add([previous_slots.get(row, -1) for row in range(len(rows))])
+            self._episodes.add(earlier)
 
 
-def _chained(followers: dict[int, int], ends: Observation, rows: Transitions) -> dict[int, int]:
+def _chained(followers: dict[int, int], ends: Observation, steps: Trajectory) -> dict[int, int]:
     """The `followers` whose row starts where the step before it ended."""
-    starts = rows.frame.at(list(followers.values()))
-    return dict(itertools.compress(followers.items(), frames_equal(ends, starts).tolist()))
+    starts = steps.observation.at(list(followers.values()))
+    return dict(itertools.compress(followers.items(), observations.equal(ends, starts).tolist()))

@@ -10,16 +10,18 @@ import keras
 import numpy as np
 
 from kerasrl._types import Nest
-from kerasrl.acting.streams import LOGGED_KEYS, Collected
 from kerasrl.envs import infos
-from kerasrl.fitting.evaluation import Trial, in_order_of_seeds
-from kerasrl.fitting.parts import Cast
-from kerasrl.fitting.scorers import open_scorer
+from kerasrl.fitting.evaluation import in_order_of_seeds
+from kerasrl.fitting.parts import Members
+from kerasrl.fitting.scoring import EvaluateOptions, open_scorer
+from kerasrl.learning.logged import LOGGED_KEYS, Collected
 
 Row = dict[str, Any]
 
 
-def collect(cast: Cast, trial: Trial, info_keys: str | Iterable[str], extras: Sequence[str]) -> Collected:
+def collect(
+    members: Members, options: EvaluateOptions, info_keys: str | Iterable[str], extras: Sequence[str]
+) -> Collected:
     names = _check_names(info_keys)
     # By environment, and then by player.
     open_rows: dict[int, dict[object, list[Row]]] = collections.defaultdict(dict)
@@ -30,8 +32,8 @@ def collect(cast: Cast, trial: Trial, info_keys: str | Iterable[str], extras: Se
         open_rows[logs["environment"]].setdefault(logs.get("player"), []).append(row)
 
     episodes, rows_by_player = [], []
-    with open_scorer(trial.setup({}), cast, "this environment") as scorer:
-        for episode in scorer.play(trial.episodes, trial.first_seed(cast.clock), trial.mode, [keep]):
+    with open_scorer(options, members, {}, "this environment") as scorer:
+        for episode in scorer.play(options.first_seed(members.clock), [keep]):
             episodes.append(episode)
             rows_by_player.append(open_rows.pop(episode.environment, {}))
     played = [rows for index in in_order_of_seeds(episodes) for rows in rows_by_player[index].values()]

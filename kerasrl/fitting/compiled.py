@@ -1,4 +1,4 @@
-"""The loop for a `TensorEnv`. The host only plans each compiled call, and reads its records."""
+"""The loop for a `TensorEnv`. The host only plans each compiled call, and reads its results."""
 
 import gc
 from collections.abc import Mapping, Sequence
@@ -8,22 +8,17 @@ import numpy as np
 from keras.callbacks import Callback
 
 from kerasrl.acting.collector import Episode
-from kerasrl.acting.tensor_collector import Players, Record
+from kerasrl.acting.tensor_collector import Figures, Streams
 from kerasrl.envs.infos import Tally, of_every_step
 from kerasrl.envs.tensor.tensor_pool import TensorPool
-from kerasrl.experience.hindsight import HindsightReplayBuffer
-from kerasrl.experience.prioritized import PrioritizedReplayBuffer
 from kerasrl.experience.replay import ReplayBuffer
 from kerasrl.fitting.compiled_call import CompiledCall, Inputs
 from kerasrl.fitting.interrupts import Interrupts
 from kerasrl.fitting.logs import warn_of_missing
-from kerasrl.fitting.loops import Cycle, Listeners, Loop
-from kerasrl.fitting.parts import Parts
+from kerasrl.fitting.loops import UNROLL_KEYS, Cycle, Listeners, Loop
+from kerasrl.fitting.parts import ALONE, Parts
 from kerasrl.learning.replays import ReplayMemory
 from kerasrl.spaces.observations import BadValue
-
-# With nothing to wait for, nothing lags or is replaced.
-_UNROLL_KEYS = ("policy_lag", "inference_batch_size", "actor_restarts")
 
 
 def obstacle(parts: Parts, copies: int, callbacks: Sequence[Callback]) -> str | None:
@@ -38,19 +33,13 @@ def obstacle(parts: Parts, copies: int, callbacks: Sequence[Callback]) -> str | 
         return "the agent is in a `tf.distribute` strategy"
     if compiler.jit() == "convolutions":
         return "convolutions on a CPU are quicker outside a compiled loop"
-    if parts.rehearsal.is_running:
-        return "the demonstrations that it rehearses live on the host"
     if not isinstance(memory, ReplayMemory):
         return None
-    if memory.recall is not None:
-        return "sequences are drawn from the replay on the host"
-    if isinstance(memory.replay, HindsightReplayBuffer):
+    if memory.replay.hindsight is not None:
         return "goals are replaced on the host"
-    if isinstance(memory.replay, PrioritizedReplayBuffer):
-        return "a prioritised replay lives on the host"
-    if memory.hooks.sample_batch is not None or type(memory.replay).sample is not ReplayBuffer.sample:
+    if memory.samples_itself or type(memory.replay).sample is not ReplayBuffer.sample:
         return "your own sampling runs on the host"
-    if np.prod(memory.segment_shape(copies)) > memory.store.capacity:
+    if np.prod(memory.cycle_shape(copies)) > memory.storage.capacity:
         return "one cycle has more steps than the replay holds"
     return None
 
@@ -65,10 +54,10 @@ class CompiledLoop(Loop):
     def __init__(self, parts: Parts, pool: TensorPool, info_keys: Sequence[str] | None, unrolls: bool) -> None:
         self._parts, self._pool, self._info_keys = parts, pool, info_keys
         self._clock, self._compiler = parts.clock, parts.learner.compiler
-        self.keys, self.envs = _UNROLL_KEYS if unrolls else (), pool
+        self.keys, self.envs = UNROLL_KEYS if unrolls else (), pool
         self._listeners = Listeners([], [], {}, watch_batches=False)
         self._latest: CompiledCall | None = None
-        self._players: Players | None = None
+        self._streams: Streams | None = None
         self._starts_epoch = True
         pool.use_masks = parts.masking.wanted
         self._start_episodes()
@@ -101,22 +90,22 @@ class CompiledLoop(Loop):
             interrupts.held = True
             outputs = call(self._inputs(call, cycles, self._noise_rng, self._sampling_rng))
             done, first_episode = int(outputs.cycles), clock.episodes
-            records = keras.tree.map_structure(lambda rows: rows[:done], outputs.records)
+            figures = keras.tree.map_structure(lambda rows: rows[:done], outputs.figures)
             call.memory.commit(done)
             clock.steps += done * call.size
             self._starts_epoch = done * call.size >= left
-            clock.episodes += int(np.count_nonzero(records.length))
+            clock.episodes += int(np.count_nonzero(figures.length))
             report = call.memory.steps.unpack(outputs.report)
-            self._players, self._seed = outputs.players, outputs.seed
+            self._streams, self._seed = outputs.streams, outputs.seed
             interrupts.release()
-        if done < cycles and outputs.records.fault[done].any():
-            raise self._explain(call, outputs.records.fault[done])
-        self._parts.scaling.warn_of_large_values(outputs.players.episodes.frame, records.reward)
-        self._tell_episode_hooks(records, first_episode)
-        cycle = Cycle(
-            done * call.size, report if outputs.report[0] else None, float(records.reward.sum(dtype=np.float64))
-        )
-        cycle.totals = self._episode_totals(records)
+        if done < cycles and outputs.figures.fault[done].any():
+            raise self._explain(call, outputs.figures.fault[done])
+        self._parts.scaling.warn_of_large_values(outputs.streams.episodes.observation, figures.reward)
+        self._tell_episode_hooks(figures, first_episode)
+        reports = {ALONE: report} if outputs.report[0] else {}
+        cycle = Cycle(done * call.size, reports, float(figures.reward.sum(dtype=np.float64)))
+        cycle.totals = self._episode_totals(figures)
+        # With nothing to wait for, nothing lags or is replaced.
         cycle.latest = dict(zip(self.keys, (0.0, float(self._pool.num_envs), 0)))
         return cycle
 
@@ -141,14 +130,14 @@ class CompiledLoop(Loop):
             self._pool.reset(seeds[0])
         except BadValue as error:
             raise ValueError(f"Environment {error.row} returned {error.what} as it started. {error.fix}") from error
-        self._players = None
+        self._streams = None
         self._seed = self._pool.running.seed
 
     def _call(self) -> CompiledCall:
         """One serves for as long as neither the agent nor the environment changes."""
         pool, compiler = self._pool, self._compiler
         with compiler.lock:
-            made_from = (pool.simulator, self._parts.policy.hooks.noise_correlation())
+            made_from = (pool.simulator, self._parts.policy.agent.noise_correlation(), self._parts.regularizer.cloning)
             # An agent that changes clears its compiler's functions.
             if self._latest is None or compiler.functions.get(CompiledCall) != made_from:
                 self._drop_call()
@@ -161,13 +150,14 @@ class CompiledLoop(Loop):
     ) -> Inputs:
         clock, pool = self._clock, self._pool
         return Inputs(
-            players=self._players or call.collector.first_players(pool.running.episodes),
+            streams=self._streams or call.collector.start(pool.running.episodes),
             seed=self._seed,
             counters=clock.now().counters,
             cycles=np.array(cycles, np.int32),
             values=clock.values_at(clock.steps + call.size * np.arange(cycles + 1)),
-            noise=pool.interface.actions.noise(noise, (cycles, call.memory.length, pool.num_envs)),
+            noise=pool.spec.actions.noise(noise, (cycles, call.memory.length, pool.num_envs)),
             plan=call.memory.plan(cycles, sampling),
+            demonstrated=self._parts.regularizer.upcoming(call.most * call.memory.steps.most),
         )
 
     def _explain(self, call: CompiledCall, faults: np.ndarray) -> ValueError:
@@ -178,17 +168,17 @@ class CompiledLoop(Loop):
             f"Nothing from that cycle was stored or learned from, and the agent can still be saved. {fix}"
         )
 
-    def _episode_totals(self, records: Record) -> dict[str, tuple[float, int]]:
-        ended, info_keys = records.length > 0, self._listeners.info_keys
+    def _episode_totals(self, figures: Figures) -> dict[str, tuple[float, int]]:
+        ended, info_keys = figures.length > 0, self._listeners.info_keys
         count, given = int(np.count_nonzero(ended)), {}
         for key in info_keys:
-            if key not in records.info:
+            if key not in figures.info:
                 warn_of_missing(key)
-            elif records.info[key].size != ended.size:
+            elif figures.info[key].size != ended.size:
                 raise ValueError(f'Expected info["{key}"], from `info_keys`, to be one number for each copy.')
             else:
-                given[key] = records.info[key].reshape(ended.shape)
-        columns = {"episode_return": records.total, "episode_length": records.length, **given}
+                given[key] = figures.info[key].reshape(ended.shape)
+        columns = {"episode_return": figures.total, "episode_length": figures.length, **given}
         totals = {key: float(values[ended].sum(dtype=np.float64)) for key, values in columns.items()}
         if running := {key: given[key] for key in of_every_step(info_keys) if key in given}:
             totals |= self._tally(running, ended)
@@ -208,10 +198,10 @@ class CompiledLoop(Loop):
                     tally = self._tallies[copy] = Tally(self._listeners.info_keys)
         return totals
 
-    def _tell_episode_hooks(self, records: Record, first: int) -> None:
-        ends = np.argwhere(records.length).tolist() if self._listeners.episode_hooks else []
+    def _tell_episode_hooks(self, figures: Figures, first: int) -> None:
+        ends = np.argwhere(figures.length).tolist() if self._listeners.episode_hooks else []
         for number, at in enumerate(map(tuple, ends), first):
-            info = {key: values[at] for key, values in records.info.items()}
-            episode = Episode(float(records.total[at]), int(records.length[at]), at[-1], info)
+            info = {key: values[at] for key, values in figures.info.items()}
+            episode = Episode(float(figures.total[at]), int(figures.length[at]), at[-1], info)
             for hook in self._listeners.episode_hooks:
                 hook(number, episode.logs())

@@ -9,11 +9,12 @@ from keras import ops
 
 from kerasrl import backend
 from kerasrl._types import Nest, Tensor
-from kerasrl.acting.tensor_collector import Players, Record, TensorCollector
+from kerasrl.acting.tensor_collector import Figures, Streams, TensorCollector
 from kerasrl.envs.tensor.simulator import Simulator
 from kerasrl.fitting.parts import Parts
 from kerasrl.learning.clock import Moment, Time
-from kerasrl.learning.on_device import DeviceMemory, DeviceReplayMemory, DeviceRolloutMemory, Plan
+from kerasrl.learning.cloning import Demonstrated
+from kerasrl.learning.on_device import DeviceCycle, DeviceMemory, DeviceReplayMemory, DeviceRolloutMemory, Plan
 from kerasrl.learning.replays import ReplayMemory
 from kerasrl.learning.rollouts import RolloutMemory
 from kerasrl.learning.updates import Totals
@@ -31,32 +32,33 @@ class Inputs(NamedTuple):
         noise: `[cycle, time, copy, width]`.
     """
 
-    players: Players
+    streams: Streams
     seed: Tensor
     counters: Tensor
     cycles: Tensor
     values: Tensor
     noise: Tensor
     plan: Plan
+    demonstrated: Demonstrated | None
 
 
 class Outputs(NamedTuple):
     """What it gets back.
 
     Attributes:
-        cycles: How many were learned from. One more has a record if it had a fault.
-        records: With a row for each cycle.
+        cycles: How many were learned from. One more has figures if it had a fault.
+        figures: With a row for each cycle.
     """
 
-    players: Players
+    streams: Streams
     seed: Tensor
     cycles: Tensor
-    records: Record
+    figures: Figures
     report: Tensor
 
 
 class _Carry(NamedTuple):
-    players: Players
+    streams: Streams
     cycles: Tensor
     totals: Totals
 
@@ -73,18 +75,16 @@ class CompiledCall:
         self._simulator, self._clock, learner = simulator, parts.clock, parts.learner
         memory, copies = parts.memory, simulator.size
         self.memory: DeviceMemory
-        if isinstance(memory, ReplayMemory):
-            self.memory = DeviceReplayMemory(memory, learner, parts.scaling, copies, simulator.masked)
-            gamma, unrolls = memory.hooks.settings().gamma, False
+        if isinstance(memory, RolloutMemory):
+            self.memory = DeviceRolloutMemory(memory, parts, copies, parts.policy.state_value)
         else:
-            assert isinstance(memory, RolloutMemory)
-            self.memory = DeviceRolloutMemory(memory, learner, parts.scaling, copies, parts.policy.state_value)
-            gamma, unrolls = memory.hooks.settings().gamma, memory.hooks.settings().unroll_length is not None
-        may_warm_up = isinstance(memory, ReplayMemory)
-        self.collector = TensorCollector(parts.policy, simulator, gamma, info_keys, unrolls, may_warm_up)
+            assert isinstance(memory, ReplayMemory)
+            self.memory = DeviceReplayMemory(memory, parts, copies, simulator.masked)
+        unrolls = getattr(learner.agent, "learns_from_unrolls", False)
+        self.collector = TensorCollector(parts.policy, simulator, info_keys, unrolls, isinstance(memory, ReplayMemory))
         self.size = self.memory.length * copies
         self.most = max(min(_STEPS_PER_CALL // self.size, _UPDATES_PER_CALL // self.memory.steps.most), 1)
-        self._variables = learner.variables() + simulator.variables + self.memory.buffers
+        self._variables = self.memory.steps.variables + simulator.variables + self.memory.buffers
         self._variables = list({id(variable): variable for variable in self._variables}.values())
         self._function = backend.NestFunction(self._run, self._variables, learner.compiler.jit(), self.memory.buffers)
 
@@ -116,13 +116,16 @@ class CompiledCall:
         def cycle(carry: _Carry, index: Tensor) -> tuple[_Carry, Nest, Tensor]:
             plan = keras.tree.map_structure(lambda rows: None if rows is None else rows[index], inputs.plan)
             with self._clock.at(moment(index, carry.totals.updates)):
-                players, played, record = self.collector.collect(carry.players, inputs.noise[index], plan.warming_up)
-            healthy = ops.all(ops.equal(record.fault, 0))
-            new = self.memory.learn(played, plan, moment(index + 1, carry.totals.updates), healthy)
+                streams, trajectory, returns, figures = self.collector.collect(
+                    carry.streams, inputs.noise[index], plan.warming_up
+                )
+            healthy, earlier = ops.all(ops.equal(figures.fault, 0)), carry.totals.updates
+            given = DeviceCycle(returns, healthy, moment(index + 1, earlier), inputs.demonstrated, earlier)
+            new = self.memory.learn(trajectory, plan, given)
             totals = Totals(carry.totals.updates + new.updates, carry.totals.sums + new.sums)
             goes_on = ops.logical_and(ops.logical_and(healthy, steps.is_finite(new)), index + 1 < inputs.cycles)
-            return _Carry(players, carry.cycles + ops.cast(healthy, "int32"), totals), record, goes_on
+            return _Carry(streams, carry.cycles + ops.cast(healthy, "int32"), totals), figures, goes_on
 
-        first = _Carry(inputs.players, ops.zeros((), "int32"), Totals.zeros())
-        last, records = backend.scan_while(cycle, first, self.most, self._variables)
-        return Outputs(last.players, ops.convert_to_tensor(seeds), last.cycles, records, steps.pack(last.totals))
+        first = _Carry(inputs.streams, ops.zeros((), "int32"), Totals.zeros())
+        last, figures = backend.scan_while(cycle, first, self.most, self._variables)
+        return Outputs(last.streams, ops.convert_to_tensor(seeds), last.cycles, figures, steps.pack(last.totals))

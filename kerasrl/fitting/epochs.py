@@ -22,22 +22,23 @@ from kerasrl.saving.checkpoint import RunFiles
 
 
 class Epochs:
-    """One call of `fit`."""
+    """One call of `fit` or `imitate`."""
 
     def __init__(
         self,
         model: keras.Model,
         members: Mapping[str, Parts],
         loop: Loop,
-        validation: Validation | None,
+        validation: Validation,
         hooks: Hooks,
         logs: EpochLogs,
         checkpoints: RunFiles,
+        task: str = "fit",
     ) -> None:
         self._model, self._members, self._loop, self._validation = model, members, loop, validation
         self._learners = [parts.learner for parts in members.values()]
         self._hooks, self._logs, self._checkpoints = hooks, logs, checkpoints
-        self._position = backup.Position(hooks.callbacks)
+        self._position = backup.Position(hooks.callbacks, task)
         self._interrupts = Interrupts()
         self._worst_scores = tuners.worst_scores(hooks.callbacks)
         self._zero_sum = ZeroSumWatch(members, has_opponent="win_rate" in loop.keys)
@@ -150,7 +151,7 @@ class Epochs:
         # A tuner's trial that ended before its first validation would have no score.
         last = epoch + 1 == epochs or self._model.stop_training
         owed = last and any(key.startswith("val_") for key in self._worst_scores.keys() & logs.unmeasured())
-        if validation and (validation.is_due(epoch) or owed) and not self._diverged:
+        if validation.measures and (validation.is_due(epoch) or owed) and not self._diverged:
             logs.add_validation(validation.run(self._hooks))
         values = logs.read()
         stale, unmeasured = logs.values.keys() - logs.fresh, logs.unmeasured()

@@ -1,43 +1,41 @@
 """From the arguments of `fit` to a loop, a budget and callbacks, which `epochs.py` then runs."""
 
 import contextlib
+import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import keras
 
 from kerasrl import _checks
 from kerasrl.envs.access import Access
+from kerasrl.envs.environment import is_instance
 from kerasrl.envs.games.versus import Versus
-from kerasrl.envs.make import is_instance
-from kerasrl.envs.open import Contest, open_pool
-from kerasrl.envs.pool import Pool
+from kerasrl.envs.open import open_pool
 from kerasrl.envs.tensor.tensor_pool import TensorPool
 from kerasrl.envs.tensor_env import is_tensor_env
-from kerasrl.experience.hindsight import HindsightReplayBuffer
+from kerasrl.envs.worker_pool import WorkerPool
 from kerasrl.fitting import backup
 from kerasrl.fitting.budget import Budget, check_budget
-from kerasrl.fitting.casting import Casting
 from kerasrl.fitting.compiled import CompiledLoop, obstacle
 from kerasrl.fitting.epochs import Epochs
-from kerasrl.fitting.evaluation import Validation
-from kerasrl.fitting.games import GameLoop
+from kerasrl.fitting.evaluation import Measure, Validation, score
 from kerasrl.fitting.hooks import Hooks, as_list
-from kerasrl.fitting.logs import EpochLogs, check_info_keys
-from kerasrl.fitting.loops import LockstepLoop, Loop, OfflineLoop
-from kerasrl.fitting.parts import ALONE, Cast, Member, Parts, metrics_of
+from kerasrl.fitting.logs import EPISODE_KEYS, EpochLogs, check_info_keys
+from kerasrl.fitting.loops import OFFLINE_CYCLE, HostLoop, Loop, OfflineLoop
+from kerasrl.fitting.parts import ALONE, Members, Parts, metrics_of
+from kerasrl.fitting.playing import Playing
 from kerasrl.fitting.progress import check_verbose
-from kerasrl.fitting.scorers import Setup, open_scorer
-from kerasrl.fitting.unrolls import UnrollLoop
+from kerasrl.fitting.scoring import EvaluateOptions, check_episodes, open_scorer
+from kerasrl.fitting.threaded import ThreadedLoop
 from kerasrl.learning.replays import ReplayMemory
 from kerasrl.saving.checkpoint import RunFiles
 
 
 @dataclass
-class Request:
+class FitOptions:
     """The arguments of `fit`, checked."""
 
     env: object
@@ -63,7 +61,7 @@ class Request:
         self.verbose = check_verbose("verbose", self.verbose)
         self.max_episode_steps = _checks.optional(_checks.count)("max_episode_steps", self.max_episode_steps)
         self.initial_epoch = _checks.integer(0)("initial_epoch", self.initial_epoch)
-        self.validation_episodes = _checks.count("validation_episodes", self.validation_episodes)
+        self.validation_episodes = check_episodes("validation_episodes", self.validation_episodes)
         check_freq = _checks.counts if isinstance(self.validation_freq, list | tuple) else _checks.count
         self.validation_freq = check_freq("validation_freq", self.validation_freq)
         self.validation_sets = _by_prefix(self.validation_env)
@@ -88,98 +86,85 @@ def _by_prefix(validation_env: object) -> dict[str, object]:
     return {f"{name}_": env for name, env in validation_env.items()}
 
 
-class Trainee(NamedTuple):
-    """What `fit` needs from an agent or a team, besides Keras's public API.
-
-    Attributes:
-        parts: Those of an agent that is built already.
-        status: Gives logs that are read, not averaged.
-    """
-
-    cast: Cast
-    parts: Parts | None
-    checkpoints: RunFiles
-    status: Callable[[], Mapping[str, float]]
-    access: Access
-
-
-def fit(model: keras.Model, trainee: Trainee, request: Request) -> keras.callbacks.History:
+@contextlib.contextmanager
+def open_fit(
+    model: keras.Model,
+    members: Members,
+    options: FitOptions,
+    checkpoints: RunFiles,
+    access: Access,
+    status: Callable[[], Mapping[str, float]],
+) -> Iterator[tuple[Epochs, Budget]]:
+    """`status` gives logs that are read, not averaged."""
     with contextlib.ExitStack() as stack:
-        members, loop = _open_loop(trainee, request, stack)
+        built, loop = _open_loop(members, options, stack)
         stack.callback(loop.close)
-        stack.enter_context(trainee.access.opened(loop.envs))
-        for parts in members.values() if request.env is not None else ():
-            if isinstance(parts.memory, ReplayMemory) and isinstance(parts.memory.replay, HindsightReplayBuffer):
-                stack.enter_context(parts.memory.replay.judge.training_on(request.env, trainee.access))
-        validation = _open_validation(trainee.cast, request, stack)
-        budget = request.budget(loop.size)
-        callbacks = stack.enter_context(backup.prepared(trainee.checkpoints, as_list(request.callbacks)))
+        stack.enter_context(access.opened(loop.envs))
+        for parts in built.values() if options.env is not None else ():
+            if isinstance(parts.memory, ReplayMemory) and (hindsight := parts.memory.replay.hindsight):
+                stack.enter_context(hindsight.reward.training_on(options.env, access))
+        validation, budget = _open_validation(members, options, stack), options.budget(loop.size)
+        callbacks = stack.enter_context(backup.prepared(checkpoints, as_list(options.callbacks)))
         cycles = math.ceil(budget.spent_after(1) / loop.size)
-        hooks = Hooks(model, callbacks, {"verbose": request.verbose, "epochs": budget.epochs, "steps": cycles}, True)
+        hooks = Hooks(model, callbacks, {"verbose": options.verbose, "epochs": budget.epochs, "steps": cycles}, True)
         with contextlib.ExitStack() as locks:
-            for parts in members.values():
+            for parts in built.values():
                 locks.enter_context(parts.learner.compiler.lock)
                 parts.learner.follow_edits()
             names = loop.trace()
-        keys = [*(names or []), *metrics_of(members), *loop.keys]
-        validated = [] if validation is None else validation.keys()
-        logs = EpochLogs(trainee.cast.clock, trainee.status, request.logged_infos, validated, keys)
-        epochs = Epochs(model, members, loop, validation, hooks, logs, trainee.checkpoints)
+        keys = [*(names or []), *metrics_of(built), *loop.keys]
+        logs = EpochLogs(members.clock, status, options.logged_infos, validation.keys(), keys)
+        epochs = Epochs(model, built, loop, validation, hooks, logs, checkpoints)
         epochs.check_monitors(complete=names is not None)
-        epochs.run(budget, request.initial_epoch, request.verbose)
-    return model.history
+        yield epochs, budget
 
 
-def _open_loop(trainee: Trainee, request: Request, stack: contextlib.ExitStack) -> tuple[Mapping[str, Parts], Loop]:
-    cast = trainee.cast
-    if request.env is None:
-        cast.alone()
-        offline = OfflineLoop(trainee.parts, request.budget(1).spent_after(1))
-        assert trainee.parts is not None
-        return {ALONE: trainee.parts}, offline
+def _open_loop(members: Members, options: FitOptions, stack: contextlib.ExitStack) -> tuple[Mapping[str, Parts], Loop]:
+    if options.env is None:
+        if (
+            (parts := members.alone().parts) is None
+            or not isinstance(parts.memory, ReplayMemory)
+            or parts.memory.is_empty()
+        ):
+            raise ValueError(
+                "`fit(None)` learns from an off-policy agent's replay, and there is nothing in one. Pass an "
+                "environment, or fill the replay of a DQN, DDPG, TD3 or SAC with `agent.replay.extend(...)`."
+            )
+        size = min(OFFLINE_CYCLE, options.budget(1).spent_after(1))
+        return {ALONE: parts}, OfflineLoop(parts.memory, parts.learner.compiler, size, parts.clock)
     pool = open_pool(
-        request.env,
-        cast.spaces(),
-        num_envs=request.num_envs,
-        default_num_envs=max(member.default_num_envs for member in cast.members.values()),
-        workers=request.workers,
-        max_steps=request.max_episode_steps,
+        options.env,
+        members.spaces(),
+        num_envs=options.num_envs,
+        default_num_envs=max(member.default_num_envs for member in members.agents.values()),
+        workers=options.workers,
+        max_steps=options.max_episode_steps,
     )
-    stack.enter_context(pool)
-    if isinstance(pool, Contest):
-        casting = Casting(pool, cast, request.max_episode_steps, request.logged_infos, "this environment", trains=True)
-        return casting.parts, GameLoop(casting)
-    member = cast.alone()
-    if member.has_central_critic:
-        raise ValueError("`central_critic` needs a PettingZoo game. With one player, the critic sees all there is.")
-    parts = member.builder.build_for(pool.interface, "this environment")
-    return {ALONE: parts}, _loop_for(member, parts, pool, request)
-
-
-def _loop_for(member: Member, parts: Parts, pool: Pool, request: Request) -> Loop:
+    playing = Playing(stack.enter_context(pool), members, options.logged_infos, "this environment", trains=True)
+    in_unrolls = all(member.learns_from_unrolls for member in members.agents.values())
     if isinstance(pool, TensorPool):
-        callbacks = as_list(request.callbacks)
-        if (reason := obstacle(parts, pool.num_envs, callbacks)) is None:
+        callbacks = as_list(options.callbacks)
+        if (reason := obstacle(playing.parts[ALONE], pool.num_envs, callbacks)) is None:
             wants_infos = any(hasattr(callback, "on_episode_end") for callback in callbacks)
-            info_keys = None if wants_infos else list(request.logged_infos)
-            return CompiledLoop(parts, pool, info_keys, member.from_unrolls)
+            info_keys = None if wants_infos else list(options.logged_infos)
+            return playing.parts, CompiledLoop(playing.parts[ALONE], pool, info_keys, in_unrolls)
         warnings.warn(f"The environment is stepped from Python, which is slower, because {reason}.", stacklevel=5)
-    if member.actor_timeout is None:
-        return LockstepLoop(parts, pool)
-    return UnrollLoop(parts, pool, member.actor_timeout)
+    return playing.parts, ThreadedLoop(playing, pool) if in_unrolls and isinstance(pool, WorkerPool) else HostLoop(
+        playing
+    )
 
 
-def _open_validation(cast: Cast, request: Request, stack: contextlib.ExitStack) -> Validation | None:
-    if not request.validation_sets:
-        return None
-    scorers = {}
-    for prefix, env in request.validation_sets.items():
-        setup = Setup(env, request.validation_episodes, request.max_episode_steps, request.logged_infos)
+def _open_validation(members: Members, options: FitOptions, stack: contextlib.ExitStack) -> Validation:
+    measures, info_keys = {}, options.logged_infos
+    for prefix, env in options.validation_sets.items():
+        scoring = EvaluateOptions(env, options.validation_episodes, max_episode_steps=options.max_episode_steps)
         source = f'`validation_env["{prefix[:-1]}"]`' if prefix else "`validation_env`"
-        scorers[prefix] = stack.enter_context(open_scorer(setup, cast, source))
-        scorers[prefix].check()
-    freq = request.validation_freq if isinstance(request.validation_freq, int) else tuple(request.validation_freq)
-    validation = Validation(scorers, cast.clock, request.validation_episodes, freq, request.logged_infos)
-    if len(keys := validation.keys()) > len(set(keys)) and len(scorers) > 1:
+        scorer = stack.enter_context(open_scorer(scoring, members, info_keys, source))
+        scorer.check()
+        measures[prefix] = Measure(
+            (*EPISODE_KEYS, *info_keys, *scorer.keys), functools.partial(score, scorer, members.clock)
+        )
+    validation = Validation(measures, options.validation_freq)
+    if len(keys := validation.keys()) > len(set(keys)) and len(measures) > 1:
         raise ValueError(f"Two logs would be `val_{max(keys, key=keys.count)}`. Rename a set of `validation_env`.")
     return validation

@@ -1,26 +1,32 @@
-"""`imitate`: epochs of cloning, with Keras's callbacks around them."""
+"""`imitate`: epochs of behaviour cloning, on the offline loop."""
 
 import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import keras
 import numpy as np
-from keras.callbacks import BackupAndRestore
 
 from kerasrl import _checks
-from kerasrl.acting.demonstrations import read_demonstrations, split
-from kerasrl.experience.demonstrations import Demonstrations
-from kerasrl.fitting import backup, monitors
+from kerasrl.experience.trajectory import Trajectory
+from kerasrl.fitting import backup
+from kerasrl.fitting.budget import Budget
+from kerasrl.fitting.epochs import Epochs
+from kerasrl.fitting.evaluation import Measure, Validation
 from kerasrl.fitting.hooks import Hooks, as_list
+from kerasrl.fitting.logs import EpochLogs
+from kerasrl.fitting.loops import OFFLINE_CYCLE, Listeners, OfflineLoop
 from kerasrl.fitting.parts import Parts
-from kerasrl.fitting.progress import Progress, check_verbose
-from kerasrl.learning.cloning import Cloner, CloningPlan
+from kerasrl.fitting.progress import check_verbose
+from kerasrl.learning.cloning import CloningPlan
+from kerasrl.learning.logged import read_demonstrations
+from kerasrl.learning.updates import Report
 from kerasrl.saving.checkpoint import RunFiles
 
 
 @dataclass
-class Lesson:
+class ImitateOptions:
     """The arguments of `imitate`, checked."""
 
     demonstrations: object
@@ -35,78 +41,121 @@ class Lesson:
     def __post_init__(self) -> None:
         self.epochs = _checks.count("epochs", self.epochs)
         self.validation_split = _checks.number(0, 0.99)("validation_split", self.validation_split)
-        self.batch_size = _checks.count("batch_size", self.batch_size)
+        self.batch_size = _checks.integer(1, 2**20)("batch_size", self.batch_size)
         self.learning_rate = _checks.positive("learning_rate", self.learning_rate)
         self.rehearsal_updates = _checks.integer(0)("rehearsal_updates", self.rehearsal_updates)
         self.verbose = check_verbose("verbose", self.verbose)
-        if any(isinstance(callback, BackupAndRestore) for callback in as_list(self.callbacks)):
-            raise ValueError("`imitate` cannot resume from a backup. Use `ModelCheckpoint` here.")
 
 
-def imitate(model: keras.Model, parts: Parts, checkpoints: RunFiles, lesson: Lesson) -> keras.callbacks.History:
-    spec, learner = parts.policy.spec, parts.learner
-    training, validation = read_demonstrations(spec, parts.masking, lesson.demonstrations), None
-    if lesson.validation_split:
-        training, validation = split(training, lesson.validation_split, whole_episodes=bool(spec.state_size))
-    with contextlib.ExitStack() as stack:
-        callbacks = stack.enter_context(backup.prepared(checkpoints, as_list(lesson.callbacks)))
-        steps = math.ceil(len(training.action) / lesson.batch_size)
-        hooks = Hooks(model, callbacks, {"verbose": lesson.verbose, "epochs": lesson.epochs, "steps": steps}, True)
-        monitors.check_monitors(hooks.callbacks, ["loss"] if validation is None else ["loss", "val_loss"], True)
-        monitors.choose_modes(hooks.callbacks, {})
-        with learner.compiler.lock:
-            cloner = _prepare(model, parts, training, lesson)
-        stack.enter_context(learner.lending(cloner.optimizer))
-        progress = stack.enter_context(contextlib.closing(Progress(lesson.verbose, lesson.epochs, unit="epoch")))
-        untaught, logs = [variable.numpy() for variable in cloner.variables], {}
-        model.stop_training = False
-        hooks.each("on_train_begin", {})
-        for epoch in range(lesson.epochs):
-            hooks.each("on_epoch_begin", epoch, {})
-            logs = {"loss": _run_epoch(model, parts, cloner, training, hooks)}
-            if validation is not None:
-                logs["val_loss"] = _run_epoch(model, parts, cloner, validation, None)
-            pairs = enumerate(zip(cloner.variables, untaught))
-            moved = [index for index, (variable, value) in pairs if not np.array_equal(variable.numpy(), value)]
-            parts.rehearsal.start(cloner, training, lesson.rehearsal_updates, moved)
-            progress.advance(epoch + 1)
-            progress.report(logs, f"Epoch {epoch + 1}/{lesson.epochs} - ")
-            hooks.each("on_epoch_end", epoch, logs)
-            if model.stop_training:
-                break
-        hooks.each("on_train_end", logs)
-    learner.start_from_weights()
-    return model.history
+class CloningLoop(OfflineLoop):
+    """An epoch is one pass over the demonstrations.
 
+    Attributes:
+        batches: What an epoch counts as. A recurrent agent's pass is padded, and so has a few more.
+    """
 
-def _prepare(model: keras.Model, parts: Parts, training: Demonstrations, lesson: Lesson) -> Cloner:
-    trainable = {id(variable) for variable in model.trainable_weights}
-    if not trainable:
-        raise ValueError("All of the agent's weights are frozen, so it cannot imitate.")
-    if training.frame.masked:
-        parts.adopt_masks(True)
-    parts.learner.follow_edits()
-    parts.learner.compiler.forget()
-    parts.scaling.warn_of_large_values(training.frame, np.zeros(1))
-    parts.memory.see_demonstrated(training.frame)
-    trained = [position for position, weight in enumerate(model.weights) if id(weight) in trainable]
-    return parts.rehearsal.make_cloner(CloningPlan(trained, lesson.batch_size, lesson.learning_rate))
+    def __init__(self, parts: Parts, steps: Trajectory, plan: CloningPlan, rehearsal_updates: int) -> None:
+        super().__init__(self, parts.learner.compiler, 1, None)
+        self._regularizer, self._rng, self._steps, self._later = (
+            parts.regularizer,
+            parts.clock.rng,
+            steps,
+            rehearsal_updates,
+        )
+        self.cloning, self.batches = (
+            parts.regularizer.make_cloning(plan),
+            math.ceil(len(steps.reward) / plan.batch_size),
+        )
+        self._done = 0
 
+    def begin(self, listeners: Listeners, restored: bool) -> None:
+        self.size = 1 if listeners.watch_batches else min(OFFLINE_CYCLE, self.batches)
+        if restored and (saved := self._regularizer.cloning) is not None and saved.plan == self.cloning.plan:
+            for ours, theirs in zip(self.cloning.own_variables, saved.own_variables):
+                ours.assign(theirs)
+        self._untaught = [variable.numpy() for variable in self.cloning.variables]
 
-def _run_epoch(model: keras.Model, parts: Parts, cloner: Cloner, steps: Demonstrations, hooks: Hooks | None) -> float:
-    """The mean loss. Without `hooks` it only measures."""
-    rng = np.random.default_rng(0) if hooks is None else parts.clock.rng
-    total, count = 0.0, 0
-    for batch, rows in enumerate(cloner.batches(steps, rng)):
-        if hooks is not None:
-            hooks.each("on_train_batch_begin", batch, {})
-        with parts.learner.compiler.lock:
-            loss, real = cloner.run(steps, rows, learns=hooks is not None), int((rows >= 0).sum())
-        if not math.isfinite(loss):
+    def trace_updates(self, usual: float) -> list[str]:
+        return ["loss"]
+
+    def run_updates(self, count: int, usual: float) -> Report | None:
+        if not self._done:
+            self._order = self.cloning.shuffled(self._steps, self._rng)
+        first, last = (done * len(self._order) // self.batches for done in (self._done, self._done + count))
+        self._done = (self._done + count) % self.batches
+        totals = self._run(self._steps, self._order[first:last], learns=True)
+        if not self._done:
+            self._hand_over()
+        return Report(["loss"], np.array(totals)[:, None], {})
+
+    def validate(self, steps: Trajectory) -> dict[str, float]:
+        with self._lock:
+            total, count = self._run(steps, self.cloning.shuffled(steps, np.random.default_rng(0)), learns=False)
+        return {"loss": total / count}
+
+    def close(self) -> None:
+        if self._done:
+            self._done = 0
+            self._hand_over()
+        self._regularizer.commit(0)
+
+    def _run(self, steps: Trajectory, positions: np.ndarray, learns: bool) -> tuple[float, int]:
+        """The summed loss, and the steps that it covers."""
+        starts = range(0, len(positions), self.size)
+        total = sum(self.cloning.run(steps, positions[at : at + self.size], self.size, learns) for at in starts)
+        if not math.isfinite(total):
             raise FloatingPointError("The loss of `imitate` stopped being finite. Lower its `learning_rate`.")
-        total, count = total + loss * real, count + real
-        if hooks is not None:
-            hooks.each("on_train_batch_end", batch, {"loss": total / count})
-            if model.stop_training:
-                break
-    return float(total / count)
+        return total, int((positions >= 0).sum())
+
+    def _hand_over(self) -> None:
+        """So that a checkpoint from here on goes on cloning in `fit`."""
+        pairs = enumerate(zip(self.cloning.variables, self._untaught))
+        moved = [index for index, (variable, value) in pairs if not np.array_equal(variable.numpy(), value)]
+        self._regularizer.start(self.cloning, self._steps, self._later, moved)
+
+
+@contextlib.contextmanager
+def open_imitate(
+    model: keras.Model, parts: Parts, checkpoints: RunFiles, options: ImitateOptions
+) -> Iterator[tuple[Epochs, Budget]]:
+    learner = parts.learner
+    steps = read_demonstrations(parts.spec, parts.masking, options.demonstrations, parts.states.has_previous)
+    if parts.states.has_previous:
+        steps = steps._replace(state=parts.states.for_logged(parts.policy.first_state(), steps))
+    steps, held_out = _split(steps, options.validation_split, whole_episodes=bool(parts.spec.state_size))
+    if not (trainable := {id(variable) for variable in model.trainable_weights}):
+        raise ValueError("All of the agent's weights are frozen, so it cannot imitate.")
+    trained = [position for position, weight in enumerate(model.weights) if id(weight) in trainable]
+    loop = CloningLoop(
+        parts, steps, CloningPlan(trained, options.batch_size, options.learning_rate), options.rehearsal_updates
+    )
+    with backup.prepared(checkpoints, as_list(options.callbacks)) as callbacks, learner.lending(loop.cloning.optimizer):
+        hooks = Hooks(
+            model, callbacks, {"verbose": options.verbose, "epochs": options.epochs, "steps": loop.batches}, True
+        )
+        validation = Validation({} if held_out is None else {"": Measure(["loss"], lambda _: loop.validate(held_out))})
+        logs = EpochLogs(parts.clock, dict, {}, validation.keys(), ["loss"])
+        logs.keep_only("loss", "val_loss")
+        epochs = Epochs(model, {}, loop, validation, hooks, logs, checkpoints, "imitate")
+        epochs.check_monitors(complete=True)
+        with learner.compiler.lock:
+            if steps.observation.masked:
+                parts.adopt_masks(True)
+            learner.follow_edits()
+            learner.compiler.forget()
+            parts.scaling.warn_of_large_values(steps.observation, np.zeros(1))
+            parts.scaling.see_observations(steps.observation)
+        yield epochs, Budget(options.epochs * loop.batches, options.epochs, loop.batches)
+    learner.start_from_weights()
+
+
+def _split(steps: Trajectory, share: float, whole_episodes: bool) -> tuple[Trajectory, Trajectory | None]:
+    """The rows to train on, and the last `share` of all."""
+    if not share:
+        return steps, None
+    rows = len(steps.reward)
+    edges = np.flatnonzero(steps.starts())[1:] if whole_episodes else np.arange(1, rows)
+    if not len(edges):
+        raise ValueError(f"`validation_split` needs at least two {'episodes' if whole_episodes else 'steps'}.")
+    edge = edges[np.abs(edges - rows * (1 - share)).argmin()]
+    return steps.at(slice(edge)), steps.at(slice(edge, None))

@@ -91,6 +91,10 @@ class EpochLogs:
         self._untraced = set(keys) - {*update_keys, "loss"}
         self.values = dict.fromkeys(keys, math.nan)
         self.fresh: set[str] = set()
+        self._only: Collection[str] | None = None
+
+    def keep_only(self, *keys: str) -> None:
+        self._only, self.values = keys, {key: value for key, value in self.values.items() if key in keys}
 
     def require_distinct(self, metrics: Collection[str]) -> None:
         """As in Keras, `train_step` may return the results of compiled metrics, which are logged anyway."""
@@ -140,6 +144,8 @@ class EpochLogs:
         }
         if self._steps and not math.isnan(self._reward):
             measured["reward_per_step"] = self._reward / self._steps
+        if self._only is not None:
+            measured = {key: value for key, value in measured.items() if key in self._only}
         self.fresh = set(measured)
         self.values.update(measured)
         return dict(self.values)

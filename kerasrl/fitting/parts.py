@@ -1,8 +1,8 @@
-"""What a built agent lends to `fit` and `evaluate`."""
+"""What an agent, or each agent of a team, lends to `fit` and `evaluate`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import keras
 
@@ -11,10 +11,8 @@ from kerasrl.envs.make import Fallback
 from kerasrl.experience.past import PastSelves
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.learner import Learner
-from kerasrl.learning.masking import Masking
 from kerasrl.learning.memory import Memory
-from kerasrl.learning.rehearsal import Rehearsal
-from kerasrl.learning.scaling import Scaling
+from kerasrl.learning.updates import Training
 from kerasrl.spaces.spec import Spec
 
 # The name of an agent that is in no team.
@@ -22,70 +20,56 @@ ALONE = ""
 
 
 @dataclass(frozen=True)
-class Parts:
+class Parts(Training):
+    """All parts of a built agent."""
+
     clock: Clock
     policy: Policy
-    learner: Learner
     memory: Memory
-    scaling: Scaling
-    masking: Masking
     past: PastSelves
-    rehearsal: Rehearsal
 
     def adopt_masks(self, offered: bool) -> None:
         self.masking.adopt(offered, has_trained=bool(self.clock.steps) or not self.memory.is_empty())
 
 
-class Builder(NamedTuple):
+class Member(Protocol):
     """An agent that may not know its spaces yet.
 
     Attributes:
-        spaces: Gives those that it knows.
-        build_for: Builds it for an interface, or checks that it was. The text says where that comes from.
+        parts: None until it is built.
     """
 
-    spaces: Callable[[], Fallback]
-    build_for: Callable[[Spec, str], Parts]
-
-
-class Member(NamedTuple):
-    """An agent, in a team or alone.
-
-    Attributes:
-        actor_timeout: None, unless the agent learns from unrolls.
-    """
-
-    builder: Builder
-    is_built: bool
-    is_learning: Callable[[], bool]
-    has_central_critic: bool
+    agent: Any
+    parts: Parts | None
+    learner: Learner
     default_num_envs: int
-    actor_timeout: Callable[[], float] | None
+    learns_from_unrolls: bool
+    has_central_critic: bool
 
-    @property
-    def from_unrolls(self) -> bool:
-        return self.actor_timeout is not None
+    def build_for(self, theirs: Spec, source: str) -> Parts:
+        """Builds it for these spaces, or checks that it was. `source` says where they come from."""
 
 
-class Cast(NamedTuple):
-    """Those who play: an agent under the name `ALONE`, or the members of a team.
+class Members(NamedTuple):
+    """An agent under the name `ALONE`, or the members of a team.
 
     Attributes:
         scripts: The members that are "random" or a function.
         clock: The agent's, or the team's own.
     """
 
-    members: Mapping[str, Member]
+    agents: Mapping[str, Member]
     scripts: Mapping[str, object]
     clock: Clock
 
     def spaces(self) -> Fallback:
-        return self.members[ALONE].builder.spaces() if ALONE in self.members else (None, None)
+        agent = self.agents[ALONE].agent if ALONE in self.agents else None
+        return (None, None) if agent is None else (agent.observation_space, agent.action_space)
 
     def alone(self) -> Member:
-        if ALONE not in self.members:
+        if ALONE not in self.agents:
             raise ValueError("A team needs a PettingZoo game. For an environment of one player, use an agent itself.")
-        return self.members[ALONE]
+        return self.agents[ALONE]
 
 
 def log_name(member: str, key: str) -> str:

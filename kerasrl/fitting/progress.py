@@ -39,8 +39,16 @@ class Progress:
 
     def report_epoch(self, epoch: int, epochs: int, logs: dict[str, float], info_keys: Collection[str]) -> None:
         validated = [key for key in logs if key.startswith("val_") and key.endswith(("episode_return", *info_keys))]
-        keys: tuple[str, ...] = ("steps", "episode_return", *info_keys, *validated, "loss", "steps_per_second")
-        if math.isnan(logs["episode_return"]):
+        keys: tuple[str, ...] = (
+            "steps",
+            "episode_return",
+            *info_keys,
+            *validated,
+            "loss",
+            "val_loss",
+            "steps_per_second",
+        )
+        if math.isnan(logs.get("episode_return", 0)):
             keys = (keys[0], "reward_per_step", *keys[1:])
         self.show(logs)
         self.write(f"Epoch {epoch + 1}{f'/{epochs}' if self._total < ENDLESS else ''} - {_format(logs, keys)}")

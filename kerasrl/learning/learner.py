@@ -4,42 +4,21 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
 
 import keras
 from keras import ops
 
 from kerasrl import backend
-from kerasrl._types import Batch, Logs, Tensor
+from kerasrl._types import Tensor
+from kerasrl.learning.algorithm import Algorithm
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.compiler import Compiler
 from kerasrl.learning.given_optimizers import Changes, Given, UnbuiltOptimizer, combine
-from kerasrl.learning.optimizers import Optimizers, Plan
+from kerasrl.learning.optimizers import Optimizers
 from kerasrl.learning.targets import Targets
 from kerasrl.ops import weighted_mean
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-
-
-class LearnerHooks(NamedTuple):
-    """The agent's bound methods, and its lists of variables and metrics as Keras tracks them."""
-
-    train_step: Callable[[Batch], Logs]
-    keeps_updating: Callable[[Logs], Tensor]
-    default_optimizers: Callable[[], Plan]
-    variables: Callable[[], list[keras.Variable]]
-    metrics: Callable[[], list[keras.Metric]]
-
-
-class Rehearsing(Protocol):
-    """What `imitate` leaves behind. See `rehearsal.py`."""
-
-    has_imitated: bool
-
-    @property
-    def is_running(self) -> bool: ...
-
-    def around_updates(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Learner:
@@ -48,13 +27,10 @@ class Learner:
     Attributes:
         given: The optimizers that `compile` got, by name.
         optimizers: Those in use, once the agent is both compiled and built.
-        rehearsal: Set when the agent is built.
     """
 
-    rehearsal: Rehearsing
-
-    def __init__(self, hooks: LearnerHooks, clock: Clock, compiler: Compiler) -> None:
-        self.hooks, self.clock, self.compiler = hooks, clock, compiler
+    def __init__(self, agent: Algorithm, clock: Clock, compiler: Compiler) -> None:
+        self.agent, self.clock, self.compiler = agent, clock, compiler
         self.targets = Targets()
         self.given: Given = {}
         self.optimizers: Optimizers | None = None
@@ -98,11 +74,11 @@ class Learner:
         devices = self.compiler.devices
         given = [v for optimizer in self.given.values() if not isinstance(optimizer, dict) for v in optimizer.variables]
         try:
-            devices.require_own(self.hooks.variables() + given)
+            devices.require_own(self.agent.variables + given)
             self.targets.follow_freezing()
             twins = [pair for twin in self.targets.twins for pair in twin.link.followed]
             with devices.scope():
-                plan, scales = self.hooks.default_optimizers(), halves and backend.scales_loss
+                plan, scales = self.agent.default_optimizers(), halves and backend.scales_loss
                 self.optimizers = Optimizers(plan, self.given, self.optimizers, self._steps, scales, twins)
         except (TypeError, ValueError):
             # Or every later `compile` would keep what was refused. An unbuilt agent refuses it again until then.
@@ -195,7 +171,7 @@ class Learner:
             return
         with self.compiler.lock, self.compiler.devices.scope():
             self.targets.follow_freezing()
-            self.optimizers.replan(self.hooks.default_optimizers())
+            self.optimizers.replan(self.agent.default_optimizers())
             self._start_watching()
 
     def call_rate_functions(self) -> None:
@@ -227,7 +203,7 @@ class Learner:
     def start_from_weights(self) -> None:
         """Brings targets and averages up to weights that were trained in another way."""
         with self.compiler.lock:
-            self.targets.follow(1.0)
+            self.targets.copy_sources()
             self.targets.set_state({})
             if self.optimizers is not None:
                 self.optimizers.follow_weights(restart=True)
@@ -241,7 +217,7 @@ class Learner:
 
     def variables(self) -> list[keras.Variable]:
         """All that an update can change."""
-        variables = self.hooks.variables() + [v for metric in self.hooks.metrics() for v in metric.variables]
+        variables = self.agent.variables + [v for metric in self.agent.metrics for v in metric.variables]
         if self.optimizers is not None:
             variables += self.optimizers.variables + [rate.variable for rate in self.optimizers.rates]
         return list({id(variable): variable for variable in variables}.values())
@@ -273,7 +249,7 @@ class Learner:
     def _start_watching(self) -> None:
         assert self.optimizers is not None
         self.compiler.forget()
-        self._watch = _Constants(self.hooks.variables(), self.optimizers.settings())
+        self._watch = _Constants(self.agent.variables, self.optimizers.settings())
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ The weights do not change during a rollout. So acting need not record values or 
 batched pass before the first update gives them, and gives them exactly as the loss will.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import keras
@@ -12,10 +12,14 @@ import numpy as np
 from keras import ops
 
 from kerasrl._types import Batch, Nest, Tensor
-from kerasrl.learning.scaling import Scaling
-from kerasrl.learning.updates import BatchAt
-from kerasrl.networks.states import StateLayout
-from kerasrl.ops import Distribution
+from kerasrl.experience.limits import require_memory
+from kerasrl.experience.trajectory import Trajectory
+from kerasrl.learning.algorithm import OnPolicyAlgorithm
+from kerasrl.learning.unrolling import merge_axes, swap_axes
+from kerasrl.learning.updates import BatchAt, Training
+from kerasrl.networks.actor_critic import ActorCritic
+from kerasrl.ops import Distribution, weighted_mean
+from kerasrl.spaces.extras import CENTRAL, NEXT_CENTRAL
 from kerasrl.spaces.observations import Observation
 
 # By default, sequences have this many steps, or up to twice as many if that divides the rollout.
@@ -23,58 +27,37 @@ SEQUENCE_LENGTH = 16
 
 
 class Rollout(NamedTuple):
-    """`[time, stream]`. `frames` and `states` have one more row, for what the last step left to act on.
+    """What one call learns from.
 
     Attributes:
         truncation_value: The value of a truncated episode's final observation, at its last step, and 0 elsewhere.
-        log_prob: For unrolls, which older weights acted on.
-        resumes: As in `Segment`.
+        permutations: For each pass, an order of the samples. None if one batch holds them all.
     """
 
-    frames: Observation
-    next_frames: Observation
-    action: Tensor
-    reward: Tensor
-    terminated: Tensor
-    ended: Tensor
-    valid: Tensor
+    trajectory: Trajectory
     truncation_value: Tensor
-    extras: Mapping[str, Tensor]
-    states: Tensor | None
-    log_prob: Tensor | None
-    resumes: Tensor | None = None
-
-
-class RolloutSettings(NamedTuple):
-    gamma: float
-    rollout_steps: int
-    # None, unless the agent learns from whole unrolls.
-    unroll_length: int | None
-    sequence_length: int | None
-
-
-class RolloutHooks(NamedTuple):
-    """The agent's bound methods. `evaluate` maps an observation, a state and a mask to the policy and the values."""
-
-    settings: Callable[[], RolloutSettings]
-    evaluate: Callable[[Nest, Nest, Tensor | None], tuple[Distribution, Tensor]]
-    prepare_rollout: Callable[[Batch], Batch]
-    plan_minibatches: Callable[[int, int], tuple[int, int]]
+    permutations: Tensor | None
 
 
 class Minibatches:
     """The batches of rollouts of one shape.
+
+    Args:
+        steps: In each sequence, or 0 if samples are single steps.
 
     Attributes:
         count: How many updates a rollout gets.
         samples: How many steps, or sequences, a pass shuffles.
     """
 
-    def __init__(self, shape: tuple[int, int], hooks: RolloutHooks, scaling: Scaling, states: StateLayout) -> None:
-        self._shape, self._hooks, self._scaling, self._states = shape, hooks, scaling, states
+    def __init__(
+        self, agent: OnPolicyAlgorithm, training: Training, networks: ActorCritic, shape: tuple[int, ...], steps: int
+    ) -> None:
+        self._agent, self._networks, self._shape = agent, networks, shape
+        self._scaling, self._states = training.scaling, training.states
         length, width = shape
-        self._unrolls = hooks.settings().unroll_length is not None
-        steps = sequence_steps(length, hooks.settings()) if self._unrolls or states.size else 0
+        size = sum(array.nbytes for array in training.spec.zeros((1,), False).arrays)
+        require_memory(f"A rollout of {length * width:,} steps", 2.0 * size * length * width, "Lower `rollout_steps`.")
         # Each row lists the steps of one sequence, as positions in the flattened rollout. -1 is padding.
         self._sequences: np.ndarray | None = None
         if steps:
@@ -82,10 +65,10 @@ class Minibatches:
             positions[: length * width] = np.arange(length * width)
             self._sequences = positions.reshape(-1, steps, width).swapaxes(1, 2).reshape(-1, steps)
         self.samples = length * width if self._sequences is None else len(self._sequences)
-        self.passes, self.splits = hooks.plan_minibatches(self.samples, steps or 1)
+        self.passes, self.splits = agent.plan_minibatches(self.samples, steps or 1)
         self.count, self._batch_size = self.passes * self.splits, -(-self.samples // self.splits)
 
-    def arrange(self, permutations: Tensor) -> Tensor:
+    def _arrange(self, permutations: Tensor) -> Tensor:
         """Each batch's samples, from a permutation of all of them for each pass.
 
         -1 is padding, spread over the last column so that no batch is left nearly empty.
@@ -95,20 +78,20 @@ class Minibatches:
         order = ops.swapaxes(ops.reshape(order, (self.passes, -1, self.splits)), 1, 2)
         return ops.reshape(order, (-1, self._batch_size))
 
-    def __call__(self, rollout: Rollout, permutations: Tensor | None) -> BatchAt:
-        steps = keras.tree.map_structure(_rows, self._prepare(rollout))
+    def __call__(self, rollout: Rollout) -> BatchAt:
+        steps = keras.tree.map_structure(merge_axes, self._prepare(rollout))
         if self._sequences is not None:
             steps = _take(steps, self._sequences)
-        if self._states.size:
+        if "initial_state" in steps:
             steps["initial_state"] = steps["initial_state"][:, 0]
-        order = None if permutations is None else self.arrange(permutations)
+        order = None if rollout.permutations is None else self._arrange(rollout.permutations)
 
         def batch_at(index: Tensor) -> Batch:
             data = dict(steps) if order is None else _take(steps, order[index])
             for name in ("observation", "next_observation"):
                 if isinstance(data.get(name), _Raw):
                     data[name] = self._scaling.coder.encode(data[name].leaves)
-            if self._states.size:
+            if "initial_state" in data:
                 data["initial_state"] = self._states.unpack(data["initial_state"])
             return data
 
@@ -116,69 +99,86 @@ class Minibatches:
 
     def _prepare(self, rollout: Rollout) -> Batch:
         """Everything that `train_step` gets, as `[time, stream]`."""
-        grid = self._grid(rollout)
-        given = keras.tree.map_structure(_swap, grid)
+        grid, state = self._grid(rollout), rollout.trajectory.state
+        given = keras.tree.map_structure(swap_axes, grid)
         for name in ("observation", "next_observation"):
             given[name] = self._scaling.coder.encode(given[name].leaves)
-        if rollout.states is not None:
-            given["initial_state"] = self._states.unpack(rollout.states[0])
+        if (first := self._states.unpack(None if state is None else state[0])) is not None:
+            given["initial_state"] = first
+        if (central := self._networks.central) is not None:
+            for name in given.keys() & {"next_value", "final_value"}:
+                given[name] += central(given["next_observation"], given[NEXT_CENTRAL])
+            if "value" in given:
+                given["value"] += central(given["observation"], given[CENTRAL])
+            grid |= {name: swap_axes(given[name]) for name in given.keys() & {"value", "next_value", "final_value"}}
         # A copy, in which the hook may also replace a part of a nested observation.
-        data = self._hooks.prepare_rollout(keras.tree.map_structure(lambda x: x, given))
+        data = self._agent.prepare_rollout(keras.tree.map_structure(lambda x: x, given))
         if not isinstance(data, Mapping) or "weight" not in data:
             raise TypeError(f"Expected `prepare_rollout` to return `data`, with your changes. Received: {data!r:.100}.")
+        if "advantage" in data and tuple(data["advantage"].shape) == tuple(data["weight"].shape):
+            deviation = data["advantage"] - weighted_mean(data["advantage"], data["weight"])
+            data = {**data, "advantage_stddev": ops.sqrt(weighted_mean(ops.square(deviation), data["weight"]))}
         # What the hook left alone stays as it was. So images stay bytes until a minibatch is drawn.
         prepared = {
             name: grid[name] if name in given and _is_same(value, given[name]) else self._from_hook(name, value)
             for name, value in data.items()
             if name != "initial_state"
         }
-        return prepared if rollout.states is None else prepared | {"initial_state": rollout.states[:-1]}
+        return prepared if first is None else prepared | {"initial_state": state}
 
     def _grid(self, rollout: Rollout) -> Batch:
-        broke = ops.logical_or(rollout.ended, ops.logical_not(rollout.valid))
-        starts = ops.concatenate([ops.zeros_like(broke[:1]), broke[:-1]])
-        if rollout.resumes is not None:
-            starts = ops.logical_and(starts, ops.logical_not(rollout.resumes))
-        acted_on = rollout.frames.at(slice(None, -1))
+        steps = rollout.trajectory
+        broke = ops.logical_or(steps.ended, ops.logical_not(steps.valid))[:-1]
+        if steps.state is not None:
+            # Where a column goes on with another stream, that one takes up its stored state.
+            broke = ops.logical_and(broke, ops.equal(steps.stream[1:], steps.stream[:-1]))
         grid = {
-            "observation": _Raw(acted_on.leaves),
-            "next_observation": _Raw(rollout.next_frames.leaves),
-            "action": rollout.action,
-            "reward": self._scaling.scale_rewards(rollout.reward),
-            "discount": self._hooks.settings().gamma * (1 - ops.cast(rollout.terminated, "float32")),
-            "weight": ops.cast(rollout.valid, "float32"),
-            "episode_start": starts,
-            "episode_end": rollout.ended,
-            **rollout.extras,
+            **steps.extras,
+            **self._states.previous(steps.state),
+            "observation": _Raw(steps.observation.leaves),
+            "next_observation": _Raw(steps.next_observation.leaves),
+            "action": steps.action,
+            "reward": self._scaling.scale_rewards(steps.reward),
+            "discount": self._agent.gamma * (1 - ops.cast(steps.terminated, "float32")),
+            "weight": ops.cast(steps.valid, "float32"),
+            "episode_start": ops.concatenate([ops.zeros_like(steps.ended[:1]), broke]),
+            "episode_end": steps.ended,
         }
-        if acted_on.masked:
-            grid |= {"action_mask": acted_on.mask, "next_action_mask": rollout.next_frames.mask}
-        return grid | (self._final_values(rollout) if self._unrolls else self._values(rollout))
+        if steps.observation.masked:
+            grid |= {"action_mask": steps.observation.mask, "next_action_mask": steps.next_observation.mask}
+        return grid | (self._final_values(rollout) if self._agent.learns_from_unrolls else self._values(rollout))
 
     def _values(self, rollout: Rollout) -> Batch:
-        shape = (self._shape[0] + 1, self._shape[1])
-        policy, values = self._evaluate(rollout, slice(None))
+        steps, shape = rollout.trajectory, (self._shape[0] + 1, self._shape[1])
+
+        def with_last(acted_on: Tensor, following: Tensor) -> Tensor:
+            return None if acted_on is None else merge_axes(ops.concatenate([acted_on, following[-1:]]))
+
+        pairs = (steps.observation, steps.state), (steps.next_observation, steps.next_state)
+        policy, values = self._evaluate(*keras.tree.map_structure(with_last, *pairs))
         values = ops.reshape(values, shape)
-        # The last frames have no action yet, so any will do.
-        log_prob = policy.log_prob(_rows(ops.concatenate([rollout.action, rollout.action[:1]])))
+        # The last observations have no action yet, so any will do.
+        log_prob = policy.log_prob(with_last(steps.action, steps.action))
         return {
             "log_prob": ops.reshape(log_prob, shape)[:-1],
             "value": values[:-1],
-            "next_value": ops.where(rollout.ended, rollout.truncation_value, values[1:]),
+            "next_value": ops.where(steps.ended, rollout.truncation_value, values[1:]),
         }
 
     def _final_values(self, rollout: Rollout) -> Batch:
         """Unrolls leave the other values to `train_step`."""
-        values = self._evaluate(rollout, slice(-1, None))[1]
-        last = ops.where(rollout.ended[-1], rollout.truncation_value[-1], values)
-        final_value = ops.concatenate([rollout.truncation_value[:-1], last[None]])
-        return {"log_prob": rollout.log_prob, "final_value": final_value}
+        last = rollout.trajectory.at(-1)
+        values = ops.where(
+            last.ended, rollout.truncation_value[-1], self._evaluate(last.next_observation, last.next_state)[1]
+        )
+        final_value = ops.concatenate([rollout.truncation_value[:-1], values[None]])
+        return {"log_prob": rollout.trajectory.log_prob, "final_value": final_value}
 
-    def _evaluate(self, rollout: Rollout, times: slice) -> tuple[Distribution, Tensor]:
-        """The policy and the values at these times, with a row for each frame."""
-        frame = rollout.frames.map(lambda x: _rows(x[times]))
-        state = None if rollout.states is None else self._states.unpack(_rows(rollout.states[times]))
-        return self._hooks.evaluate(self._scaling.encode(frame), state, frame.mask)
+    def _evaluate(self, observation: Observation, packed: Tensor | None) -> tuple[Distribution, Tensor]:
+        arguments = self._scaling.encode(observation), self._states.unpack(packed), observation.mask
+        previous = self._states.previous(packed)
+        with self._networks.one_pass():
+            return self._agent.policy_step(*arguments, **previous)[0], self._agent.value_step(*arguments, **previous)
 
     def _from_hook(self, name: str, value: Nest) -> Nest:
         leading = self._shape[::-1]
@@ -192,7 +192,7 @@ class Minibatches:
                     f'Expected data["{name}"] from `prepare_rollout` to be a scalar, or to have the leading shape '
                     f"[batch, time], which is {leading}. Received: {tuple(part.shape)}."
                 )
-            return _swap(part)
+            return swap_axes(part)
 
         return keras.tree.map_structure(convert, value)
 
@@ -203,11 +203,9 @@ class _Raw(NamedTuple):
     leaves: tuple[Tensor, ...]
 
 
-def sequence_steps(length: int, settings: RolloutSettings) -> int:
-    """The steps in each sequence that a rollout of this length is cut into."""
-    if settings.unroll_length is not None:
-        return length
-    if (wanted := settings.sequence_length) is not None:
+def sequence_steps(length: int, wanted: int | None) -> int:
+    """The steps in each sequence that a recurrent agent's rollout of this length is cut into."""
+    if wanted is not None:
         if wanted > length:
             raise ValueError(
                 f"`sequence_length` is {wanted}, but a rollout has only {length} steps of each environment. Raise "
@@ -229,11 +227,3 @@ def _take(data: Batch, index: Tensor) -> Batch:
 
 def _is_same(first: Nest, second: Nest) -> bool:
     return list(map(id, keras.tree.flatten(first))) == list(map(id, keras.tree.flatten(second)))
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return ops.reshape(tensor, (-1, *tensor.shape[2:]))
-
-
-def _swap(tensor: Tensor) -> Tensor:
-    return ops.transpose(tensor, (1, 0, *range(2, len(tensor.shape))))

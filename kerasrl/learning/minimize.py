@@ -28,7 +28,7 @@ def minimize(
     results = []
 
     def forward() -> tuple[Tensor, Nest]:
-        with added_losses(_trained_layers(networks, variables)) as added:
+        with added_losses(trained_layers(networks, variables)) as added:
             loss, *aux = loss_fn() if has_aux else (loss_fn(),)
         if len(loss.shape):
             raise ValueError(f"Expected `loss_fn` to return a scalar. Received the shape {tuple(loss.shape)}.")
@@ -54,7 +54,7 @@ def minimize(
     return step() if when is None else backend.when(when, step, skip, state)
 
 
-def _trained_layers(networks: Sequence[keras.Layer], variables: Sequence[keras.Variable]) -> Iterator[keras.Layer]:
+def trained_layers(networks: Sequence[keras.Layer], variables: Sequence[keras.Variable]) -> Iterator[keras.Layer]:
     """Of the networks that this step trains, so that an actor does not pay its critic's penalties."""
     trained = set(map(id, variables))
     for network in networks:

@@ -1,7 +1,7 @@
 """The two memories' work inside a compiled cycle. The host plans each cycle, and draws its random numbers."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import keras
@@ -9,51 +9,55 @@ import numpy as np
 from keras import ops
 
 from kerasrl import backend
-from kerasrl._types import Nest, Tensor
+from kerasrl._types import Batch, Nest, Tensor
+from kerasrl.experience import batches
+from kerasrl.experience.batches import Horizon
+from kerasrl.experience.trajectory import Trajectory
 from kerasrl.learning.clock import Moment
-from kerasrl.learning.device_replay import DeviceReplay, Steps
-from kerasrl.learning.learner import Learner
+from kerasrl.learning.cloning import Demonstrated
+from kerasrl.learning.device_storage import DeviceStorage
 from kerasrl.learning.merging import see_observations, see_returns
 from kerasrl.learning.minibatches import Rollout
 from kerasrl.learning.replays import ReplayMemory
 from kerasrl.learning.rollouts import RolloutMemory
-from kerasrl.learning.scaling import Scaling
-from kerasrl.learning.updates import Totals, TrainSteps
+from kerasrl.learning.unrolling import merge_axes
+from kerasrl.learning.updates import Totals, Training, TrainSteps
 from kerasrl.spaces.observations import Observation
 
 
-class Played(NamedTuple):
-    """A cycle's steps as `[time, copy]`. `frames` and `states` have one more row, and the `next_` ones precede resets.
-
-    Attributes:
-        discounted: Each episode's discounted return so far.
-    """
-
-    frames: Observation
-    next_frames: Observation
-    action: Tensor
-    reward: Tensor
-    terminated: Tensor
-    ended: Tensor
-    extras: Mapping[str, Tensor]
-    states: Tensor | None
-    next_states: Tensor | None
-    log_prob: Tensor | None
-    discounted: Tensor
-
-
 class Plan(NamedTuple):
-    """A row for each cycle of a call.
+    """A row for each cycle of a call. What does not apply is None.
 
     Attributes:
-        draws: Positions in the replay, or permutations of the rollout, or None if one batch holds all of it.
-        position: Where in the replay the cycle's steps go.
+        draws: Permutations of the rollout, or slots of the replay, or else fractions of the sum of its priorities.
+        position, held: Where in the replay the cycle's steps go, and how many it then holds.
+        offsets: How far before each slot its window starts.
+        exponents: A prioritised replay's `alpha` and `beta`.
     """
 
     warming_up: Tensor
     updates: Tensor
     draws: Tensor
-    position: Tensor
+    position: Tensor = None
+    held: Tensor = None
+    offsets: Tensor = None
+    exponents: Tensor = None
+
+
+class DeviceCycle(NamedTuple):
+    """What a cycle learns from, besides its trajectory and its row of the plan.
+
+    Attributes:
+        returns: Each episode's discounted return so far.
+        healthy: False if a step had a bad value. Then nothing changes.
+        earlier: The updates that the call has run before this cycle.
+    """
+
+    returns: Tensor
+    healthy: Tensor
+    moment: Moment
+    demonstrated: Demonstrated | None
+    earlier: Tensor
 
 
 class DeviceMemory(Protocol):
@@ -71,8 +75,8 @@ class DeviceMemory(Protocol):
     def plan(self, cycles: int, rng: np.random.Generator) -> Plan:
         """For so many cycles from now."""
 
-    def learn(self, played: Played, plan: Plan, moment: Moment, healthy: Tensor) -> Totals:
-        """On tensors, with one row of a plan. Steps that are not `healthy` change nothing."""
+    def learn(self, trajectory: Trajectory, plan: Plan, cycle: DeviceCycle) -> Totals:
+        """On tensors, with one row of a plan."""
 
     def commit(self, cycles: int) -> None:
         """Takes note that the first cycles of the last plan have run."""
@@ -84,128 +88,126 @@ class DeviceMemory(Protocol):
 
 
 class DeviceReplayMemory(DeviceMemory):
-    def __init__(self, memory: ReplayMemory, learner: Learner, scaling: Scaling, copies: int, masked: bool) -> None:
-        self._memory, self._scaling, self._clock = memory, scaling, learner.clock
-        self._settings = settings = memory.hooks.settings()
-        self.length = memory.segment_shape(copies)[0]
+    def __init__(self, memory: ReplayMemory, training: Training, copies: int, masked: bool) -> None:
+        self._memory, self._agent = memory, memory.agent
+        self._scaling, self._clock = training.scaling, training.learner.clock
+        self.length = memory.cycle_shape(copies)[0]
         self._size = self.length * copies
-        self.steps = TrainSteps(learner, math.ceil(self._size * settings.updates_per_step), may_skip=True)
-        self._replay = DeviceReplay(memory.store, copies, masked)
-        self.buffers = self._replay.variables
+        self.steps = memory.train_steps(math.ceil(self._size * self._agent.updates_per_step), may_skip=True)
+        self._storage = DeviceStorage(memory.storage, copies, masked)
+        self.buffers = self._storage.variables
 
     def plan(self, cycles: int, rng: np.random.Generator) -> Plan:
-        self._replay.attach()
-        store, settings, cycle = self._memory.store, self._settings, np.arange(cycles)
-        before = store.added + self._size * cycle
-        lived = np.maximum(self._clock.steps + self._size * cycle, np.minimum(before, store.capacity))
-        past_warmup = np.clip(before + self._size - settings.warmup_steps, 0, self._size)
-        self._owed = self._memory.updates_due + np.cumsum(past_warmup) * settings.updates_per_step
-        self._paid = np.floor(self._owed + 1e-9)
+        self._storage.attach()
+        memory, host, cycle = self._memory, self._memory.storage, np.arange(cycles)
+        before = host.added + self._size * cycle
+        lived = np.maximum(self._clock.steps + self._size * cycle, np.minimum(before, host.capacity))
+        past_warmup = np.clip(before + self._size - self._agent.warmup_steps, 0, self._size)
+        self._owed = memory.updates_due + np.cumsum(past_warmup) * self._agent.updates_per_step
         # A changed rate can leave more due than a cycle was compiled for.
-        self._paid = np.minimum(self._paid, self.steps.most * (cycle + 1))
-        held = np.minimum(before + self._size, store.capacity)[:, None, None]
-        draws = rng.random((cycles, self.steps.most, settings.batch_size)) * held
-        updates, position = np.diff(self._paid, prepend=0), before % store.capacity
-        return Plan(lived < self._memory.random_steps(), *(x.astype(np.int32) for x in (updates, draws, position)))
+        self._paid = np.minimum(np.floor(self._owed + 1e-9), self.steps.most * (cycle + 1))
+        held = np.minimum(before + self._size, host.capacity)
+        numbers = rng.random((cycles, 2 if memory.window else 1, self.steps.most, memory.draws))
+        return Plan(
+            warming_up=lived < memory.random_steps(),
+            updates=np.diff(self._paid, prepend=0).astype(np.int32),
+            draws=np.float32(numbers[:, 0]) if host.prioritized else np.int32(numbers[:, 0] * held[:, None, None]),
+            position=np.int32(before % host.capacity),
+            held=np.int32(held),
+            offsets=np.int32(numbers[:, 1] * memory.window.length) if memory.window else None,
+            exponents=np.tile(np.array([memory.replay.alpha, memory.replay.beta], "f"), (cycles, 1))
+            if host.prioritized
+            else None,
+        )
 
-    def learn(self, played: Played, plan: Plan, moment: Moment, healthy: Tensor) -> Totals:
-        acted_on = played.frames.at(slice(None, -1))
-        see_returns(self._scaling, played.discounted, healthy)
-        see_observations(self._scaling, acted_on, healthy)
-        steps = Steps(acted_on, played.next_frames, played.action, played.reward, played.terminated, played.extras)
-        self._replay.write(steps, played.ended, plan.position, healthy)
-        gather = self._replay.reader(plan.position + self._size, self._settings.gamma, self._settings.n_step)
-        count = ops.where(healthy, plan.updates, 0)
-        return self.steps.run(lambda index: self._memory.batch(gather(plan.draws[index])), count, moment)[0]
+    def learn(self, trajectory: Trajectory, plan: Plan, cycle: DeviceCycle) -> Totals:
+        memory, storage, horizon = self._memory, self._storage, Horizon(self._agent.gamma, self._agent.n_step)
+        see_returns(self._scaling, cycle.returns, cycle.healthy)
+        see_observations(self._scaling, trajectory.observation, cycle.healthy)
+        storage.write(trajectory, plan.position, cycle.healthy)
+        slots, weights = plan.draws, None
+        if plan.exponents is not None:
+            drawn = storage.priorities.draw(ops.reshape(plan.draws, (-1,)), plan.held, plan.exponents[1])
+            slots, weights = (ops.reshape(each, plan.draws.shape) for each in drawn)
+
+        def batch_at(index: Tensor) -> Batch:
+            weight, offsets = (None if rows is None else rows[index] for rows in (weights, plan.offsets))
+            return memory.batch(batches.sample(storage, slots[index], weight, horizon, memory.window, offsets))
+
+        count = ops.where(cycle.healthy, plan.updates, 0)
+        totals, errors = self.steps.run(batch_at, count, cycle.moment, cycle.demonstrated, cycle.earlier)
+        memory.require_recall()
+        if errors is not None:
+            used = ops.reshape(slots, (-1,))
+            if memory.window is not None:
+                used = batches.sample(
+                    storage, used, None, horizon, memory.window, ops.reshape(plan.offsets, (-1,))
+                ).slots
+            storage.priorities.update(ops.reshape(used, (-1,)), errors, plan.exponents[0])
+        return totals
 
     def commit(self, cycles: int) -> None:
         if cycles:
             self._memory.updates_due = float(self._owed[cycles - 1] - self._paid[cycles - 1])
-            self._replay.ahead += cycles * self._size
+            self._storage.ahead += cycles * self._size
 
     def close(self) -> None:
-        self._replay.detach()
+        self._storage.detach()
 
 
 class DeviceRolloutMemory(DeviceMemory):
-    """Turns each cycle into a rollout, and learns from that as the host would.
+    """Learns from each cycle as the host would.
 
     Args:
-        state_value: Of a frame and a state, on tensors.
+        state_value: Of an observation and a state, on tensors.
     """
 
     def __init__(
         self,
         memory: RolloutMemory,
-        learner: Learner,
-        scaling: Scaling,
+        training: Training,
         copies: int,
         state_value: Callable[[Observation, Tensor | None], Tensor],
     ) -> None:
-        self._learner, self._scaling, self._state_value = learner, scaling, state_value
-        self._unroll_length, width = memory.segment_shape(copies)
+        self._learner, self._scaling, self._state_value = training.learner, training.scaling, state_value
+        length, width = memory.cycle_shape(copies)
         # A batch of unrolls has the same number from each copy.
         self._unrolls = -(-width // copies)
-        self.length, self.buffers = self._unroll_length * self._unrolls, []
-        self._minibatches = memory.minibatches((self._unroll_length, self._unrolls * copies))
-        self.steps = TrainSteps(learner, self._minibatches.count)
+        self.length, self.buffers = length * self._unrolls, []
+        self._minibatches = memory.minibatches((length, self._unrolls * copies), length)
+        self.steps = TrainSteps(training, self._minibatches.count)
 
     def plan(self, cycles: int, rng: np.random.Generator) -> Plan:
-        batches, draws = self._minibatches, None
-        if batches.splits > 1:
-            ordered = np.broadcast_to(
-                np.arange(batches.samples, dtype=np.int32), (cycles, batches.passes, batches.samples)
-            )
-            draws = rng.permuted(ordered, axis=-1)
-        return Plan(np.zeros(cycles, bool), np.full(cycles, batches.count, np.int32), draws, np.zeros(cycles, np.int32))
+        minibatches, draws = self._minibatches, None
+        if minibatches.splits > 1:
+            ordered = np.arange(minibatches.samples, dtype=np.int32)
+            draws = rng.permuted(np.broadcast_to(ordered, (cycles, minibatches.passes, len(ordered))), axis=-1)
+        return Plan(np.zeros(cycles, bool), np.full(cycles, minibatches.count, np.int32), draws)
 
-    def learn(self, played: Played, plan: Plan, moment: Moment, healthy: Tensor) -> Totals:
-        def learn(_: Nest) -> tuple[Tensor, Totals]:
-            see_returns(self._scaling, played.discounted)
-            with self._learner.clock.at(moment):
-                batch_at = self._minibatches(self._rollout(played), plan.draws)
-            totals = self.steps.run(batch_at, plan.updates, moment)[0]
+    def learn(self, trajectory: Trajectory, plan: Plan, cycle: DeviceCycle) -> Totals:
+        def learn(*_: Nest) -> tuple[Tensor, Totals]:
+            see_returns(self._scaling, cycle.returns)
+            with self._learner.clock.at(cycle.moment):
+                steps = trajectory if self._unrolls == 1 else trajectory.map(self._side_by_side)
+                batch_at = self._minibatches(Rollout(steps, self._truncation_values(steps), plan.draws))
+            totals = self.steps.run(batch_at, plan.updates, cycle.moment, cycle.demonstrated, cycle.earlier)[0]
             # Only now, so that the rollout was learned from as it was acted on.
-            see_observations(self._scaling, played.frames.at(slice(None, -1)))
+            see_observations(self._scaling, trajectory.observation)
             return ops.convert_to_tensor(False), totals
 
         # A loop of one turn or none, since a branch would be traced twice on JAX.
-        return backend.loop(lambda carry: carry[0], learn, (healthy, Totals.zeros()), self._learner.variables())[1]
+        return backend.loop(lambda goes_on, _: goes_on, learn, (cycle.healthy, Totals.zeros()), self.steps.variables)[1]
 
-    def _rollout(self, played: Played) -> Rollout:
-        rollout = Rollout(
-            frames=played.frames,
-            next_frames=played.next_frames,
-            action=played.action,
-            reward=played.reward,
-            terminated=played.terminated,
-            ended=played.ended,
-            valid=ops.ones_like(played.ended),
-            truncation_value=self._truncation_values(played),
-            extras=played.extras,
-            states=played.states,
-            log_prob=played.log_prob,
-        )
-        return rollout if self._unrolls == 1 else keras.tree.map_structure(self._side_by_side, rollout)
-
-    def _truncation_values(self, played: Played) -> Tensor:
-        truncated = ops.logical_and(played.ended, ops.logical_not(played.terminated))
+    def _truncation_values(self, steps: Trajectory) -> Tensor:
+        truncated = ops.logical_and(steps.ended, ops.logical_not(steps.terminated))
 
         def values() -> Tensor:
-            rows = (played.next_frames, played.next_states)
-            frame, state = keras.tree.map_structure(
-                lambda x: x if x is None else ops.reshape(x, (-1, *x.shape[2:])), rows
-            )
-            return ops.where(truncated, ops.reshape(self._state_value(frame, state), truncated.shape), 0.0)
+            rows = steps.map(merge_axes)
+            found = self._state_value(rows.next_observation, rows.next_state)
+            return ops.where(truncated, ops.reshape(found, truncated.shape), 0.0)
 
-        return backend.branch(
-            ops.any(truncated), values, ops.zeros_like(played.reward), self._learner.hooks.variables()
-        )
+        return backend.branch(ops.any(truncated), values, ops.zeros_like(steps.reward), self._learner.agent.variables)
 
-    def _side_by_side(self, steps: Tensor | None) -> Tensor | None:
-        """Each copy's consecutive unrolls as columns. Of frames and states, each unroll gets one more row."""
-        if steps is None:
-            return None
-        rows = self._unroll_length + steps.shape[0] - self.length
-        starts = range(0, self.length, self._unroll_length)
-        return ops.concatenate([steps[start : start + rows] for start in starts], axis=1)
+    def _side_by_side(self, steps: Tensor) -> Tensor:
+        """Each copy's consecutive unrolls as columns."""
+        return ops.concatenate(ops.split(steps, self._unrolls), axis=1)

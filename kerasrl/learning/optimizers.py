@@ -16,7 +16,6 @@ from kerasrl.backend import private
 from kerasrl.backend.newer import MultiOptimizer
 from kerasrl.learning.exclusions import extend_to_twins
 from kerasrl.learning.given_optimizers import Given, choose
-from kerasrl.learning.given_optimizers import as_optimizer as as_optimizer
 from kerasrl.learning.optimizer_parts import clone, leaves, nested, rebuild, restart_averages, unscaled
 from kerasrl.learning.rates import AssignableRate, is_assignable, make_assignable
 

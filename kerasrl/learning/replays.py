@@ -1,119 +1,77 @@
 """From a replay to an off-policy agent's batches. A cycle's samples go to the device together, and raw."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
 from kerasrl._types import Batch, Tensor
-from kerasrl.experience.hindsight import HindsightReplayBuffer, with_achieved_goals
-from kerasrl.experience.prioritized import PrioritizedReplayBuffer
-from kerasrl.experience.replay import Horizon, ReplayBuffer
-from kerasrl.experience.segment import Segment, StepSpec, Transitions
-from kerasrl.experience.sequences import STATE
-from kerasrl.learning.learner import Learner
-from kerasrl.learning.masking import Masking
-from kerasrl.learning.memory import Memory, OwnStep, PlayerSteps, as_segment
+from kerasrl.experience import batches
+from kerasrl.experience.batches import Horizon, Sample, Window
+from kerasrl.experience.storage import HostStorage
+from kerasrl.experience.trajectory import LOGGED_STREAM, Trajectory
+from kerasrl.learning.algorithm import OffPolicyAlgorithm
+from kerasrl.learning.memory import Memory
 from kerasrl.learning.recall import Recall
-from kerasrl.learning.scaling import Scaling
-from kerasrl.learning.updates import BatchAt, Report, Updates
-from kerasrl.spaces.observations import Observation
+from kerasrl.learning.updates import BatchAt, Report, Training, TrainSteps, Updates
 
 # One call's samples stay below this, so that a long cycle on images needs no more memory than a short one.
 _BYTES_PER_CALL = 1 << 26
 _UPDATES_PER_CALL = 256
 
 
-class ReplaySettings(NamedTuple):
-    gamma: float
-    n_step: int
-    rollout_steps: int
-    batch_size: int
-    warmup_steps: int
-    updates_per_step: float
-
-
-class ReplayHooks(NamedTuple):
-    """The agent's bound methods. Without a `sample_batch` of the user's, one draw serves a whole call."""
-
-    settings: Callable[[], ReplaySettings]
-    prepare_batch: Callable[[Batch], Batch]
-    sample_batch: Callable[[], Batch] | None
-
-
 class ReplayMemory(Memory):
     """Stores steps, and learns from samples of them.
 
+    Args:
+        samples_itself: Whether the agent has its own `sample_batch`. Otherwise one draw serves a whole call.
+        recall: For an agent with `recurrent_units`.
+
     Attributes:
-        recall: Makes samples sequences, for an agent with `recurrent_units`.
+        window: None, unless samples are windows of an episode.
         updates_due: With the fraction that carries over.
+        obstacle: Why it cannot learn, if it cannot.
     """
 
     def __init__(
-        self,
-        replay: ReplayBuffer,
-        hooks: ReplayHooks,
-        spec: StepSpec,
-        learner: Learner,
-        scaling: Scaling,
-        masking: Masking,
-        recall: Recall | None,
+        self, agent: OffPolicyAlgorithm, training: Training, samples_itself: bool, recall: Recall | None
     ) -> None:
-        assert replay.store is not None
-        self.replay, self.store, self.hooks = replay, replay.store, hooks
-        self._spec, self._learner, self._scaling, self._masking = spec, learner, scaling, masking
-        self._clock, self.recall = learner.clock, recall
-        self.updates_due = 0.0
+        self.agent, self.replay, self.samples_itself, self._recall = agent, agent.replay, samples_itself, recall
+        self._training, self._clock, self._scaling = training, training.learner.clock, training.scaling
+        self.window = recall.window if recall else Window(agent.window) if agent.window > 1 else None
+        self.storage = self.replay._make_storage(
+            training.spec, keeps_states=bool(self.window and training.spec.state_size)
+        )
+        self.updates_due = self._usual = 0.0
+        self.obstacle: str | None = None
+        self._scaling.has_goals = self.replay.hindsight is not None
 
-    def segment_shape(self, num_envs: int) -> tuple[int, int]:
-        return -(-self.hooks.settings().rollout_steps // num_envs), num_envs
+    def cycle_shape(self, streams: int) -> tuple[int, int]:
+        return -(-self.agent.rollout_steps // streams), streams
 
-    def trace(self, shape: tuple[int, int]) -> list[str] | None:
-        return self.trace_updates(shape[0] * shape[1] * self.hooks.settings().updates_per_step)
+    def add(self, trajectory: Trajectory) -> None:
+        if not (count := len((steps := trajectory.steps()).reward)):
+            return
+        self._scaling.see_rewards(trajectory, self.agent.gamma)
+        self.replay._add(steps)
+        self._scaling.see_observations(steps.observation)
+        if steps.stream[0] != LOGGED_STREAM:
+            self._clock.steps += count
+            # By the replay's count: one that was not saved must fill again, however long the agent has lived.
+            past_warmup, rate = self.storage.added - self.agent.warmup_steps, self.agent.updates_per_step
+            self.updates_due += max(min(count, past_warmup), 0) * rate
+            self._usual = trajectory.reward.size * rate
 
-    def trace_updates(self, usual: float) -> list[str] | None:
-        updates = self._updates(usual)
-        try:
-            names = updates.trace(lambda: self._example(updates.most * self._batch_size()))
-        except KeyError:
-            # `train_step` wants a key that the user's `sample_batch` will add.
-            if self.hooks.sample_batch is None:
-                raise
-            return None
-        if self.recall is not None:
-            self.recall.require_training()
-        return names
-
-    def learn(self, segment: Segment) -> Report | None:
-        settings = self.hooks.settings()
-        self._take(segment, segment.transitions(), settings, consecutive=True)
-        return self._run_due(segment.shape[0] * segment.shape[1] * settings.updates_per_step)
-
-    def learn_players(self, steps: PlayerSteps, seats: int) -> Report | None:
-        settings = self.hooks.settings()
-        self._scaling.see_player_rewards(steps.rows, settings.gamma)
-        self._store(steps.rows, steps.state, settings, consecutive=True)
-        return self._run_due(len(steps.rows) * settings.updates_per_step)
-
-    def observe(self, step: OwnStep) -> None:
-        self._take(as_segment(self._spec, [step]), step.rows, self.hooks.settings(), consecutive=False)
-
-    def add_logged(self, rows: Transitions) -> None:
-        self._scaling.see_logged_rewards(rows, self.hooks.settings().gamma)
-        # Logged steps have no state, so theirs comes from the burn-in alone.
-        self._add(rows, np.zeros((len(rows), self._spec.state_size), np.float32), consecutive=False)
-
-    def see_demonstrated(self, frame: Observation) -> None:
-        self._see(frame)
-
-    def has_updates_due(self) -> bool:
+    def is_due(self) -> bool:
         return self.updates_due + 1e-9 >= 1
 
-    def update(self) -> Report | None:
-        return self._run_due(self.hooks.settings().updates_per_step)
+    def learn(self) -> Report | None:
+        due = int(self.updates_due + 1e-9)
+        self.updates_due -= due
+        return self.run_updates(due, self._usual) if due else None
 
     def run_updates(self, count: int, usual: float) -> Report | None:
         """Runs `count` updates, in calls that were compiled for about `usual`."""
@@ -121,41 +79,72 @@ class ReplayMemory(Memory):
         while count > 0:
             now = min(count, updates.most)
             count -= now
-            samples = self._sample(now, updates.most)
-            index = samples.pop("index", None)
-            report = updates(samples, now)
-            if report.priority is not None and index is not None:
-                self.store.prioritize(index[: report.priority.size], report.priority.ravel())
+            sample = self._draw(now, updates.most)
+            report = updates(sample._replace(slots=None), now)
+            if report.priority is not None and sample.slots is not None:
+                self.replay._prioritize(sample.slots.ravel(), report.priority)
             total = report if total is None else total + report
-        if self.recall is not None:
-            self.recall.require_training()
+        self.require_recall()
         return total
 
-    def batch(self, samples: Batch) -> Batch:
+    def trace(self, example: Trajectory) -> list[str] | None:
+        return self.trace_updates(example.reward.size * self.agent.updates_per_step)
+
+    def trace_updates(self, usual: float) -> list[str] | None:
+        updates = self._updates(usual)
+        try:
+            names = updates.trace(lambda: self._example(updates.most * self.draws))
+        except KeyError:
+            # `train_step` wants a key that the user's `sample_batch` will add.
+            if not self.samples_itself:
+                raise
+            return None
+        self.require_recall()
+        return names
+
+    def require_recall(self) -> None:
+        if self._recall is not None:
+            self._recall.require_training()
+
+    @property
+    def draws(self) -> int:
+        """The steps or the windows in a batch."""
+        return -(-self.agent.batch_size // (self.window.length if self.window else 1))
+
+    def train_steps(self, most: int, may_skip: bool = False) -> TrainSteps:
+        if self.obstacle:
+            raise ValueError(self.obstacle)
+        rows = self.draws * (self.window.length if self.window else 1)
+        return TrainSteps(self._training, most, rows if self.storage.prioritized else 0, may_skip)
+
+    def batch(self, sample: Sample) -> Batch:
         """What `train_step` gets, from raw tensors."""
-        coder, observations = self._scaling.coder, self._spec.interface.observations
-        if self.recall is None:
-            data = dict(samples)
-            for name in ("observation", "next_observation"):
-                data[name] = coder.encode(observations.flatten(data[name]))
+        coder, states = self._scaling.coder, self._training.states
+        if self._recall is not None:
+            data = self._recall.encode(sample, coder)
         else:
-            data = self.recall.encode(samples, coder)
+            data = dict(sample.steps)
+            for name in ("observation", "next_observation"):
+                data[name] = coder.encode(coder.observations.flatten(data[name]))
+            if sample.state is not None:
+                first = states.unpack(sample.state[:, 0])
+                data |= states.previous(sample.state) | ({} if first is None else {"initial_state": first})
         data["reward"] = self._scaling.scale_rewards(data["reward"])
-        return self.hooks.prepare_batch(data)
+        return self.agent.prepare_batch(data)
 
     def random_steps(self) -> int:
         """How many of the agent's first actions are random."""
-        return 0 if self._learner.rehearsal.has_imitated else self.hooks.settings().warmup_steps
+        return 0 if self._training.regularizer.has_imitated else self.agent.warmup_steps
 
     def is_warming_up(self) -> bool:
-        return max(self._clock.steps, len(self.store)) < self.random_steps()
+        return max(self._clock.steps, len(self.storage)) < self.random_steps()
 
     def is_empty(self) -> bool:
-        return not len(self.store)
+        return not len(self.storage)
 
     def cut(self) -> None:
         self._scaling.cut()
-        self.store.cut()
+        self.storage.cut()
 
     def get_state(self) -> dict[str, Any]:
         return {"debt": self.updates_due}
@@ -163,84 +152,45 @@ class ReplayMemory(Memory):
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.updates_due = state["debt"]
 
-    def _take(self, segment: Segment, rows: Transitions, settings: ReplaySettings, consecutive: bool) -> None:
-        self._scaling.see_rewards(segment, settings.gamma)
-        self._clock.episodes += len(segment.finals)
-        self._store(rows, None if segment.states is None else segment.states[:-1][segment.valid], settings, consecutive)
+    def _updates(self, usual: float) -> Updates[Sample]:
+        def make() -> Updates[Sample]:
+            row_bytes = 2 * sum(array.nbytes for array in self.storage.spec.zeros((1,), False).arrays)
+            most = min(math.ceil(usual), _UPDATES_PER_CALL, _BYTES_PER_CALL // (row_bytes * self.agent.batch_size))
+            return Updates(self.train_steps(max(most, 1)), self._batches)
 
-    def _add(self, rows: Transitions, states: np.ndarray | None, consecutive: bool) -> None:
-        if self.recall is not None:
-            assert states is not None
-            rows.extras[STATE] = states
-        self.store.add(rows, consecutive)
-        self._see(rows.frame)
+        return self._training.cached((ReplayMemory, math.ceil(usual)), make)
 
-    def _see(self, frame: Observation) -> None:
-        if self._scaling.coder.moments and isinstance(self.replay, HindsightReplayBuffer):
-            frame = with_achieved_goals(frame, self._spec.interface)
-        self._scaling.see_observations(frame)
-
-    def _store(self, rows: Transitions, states: np.ndarray | None, settings: ReplaySettings, consecutive: bool) -> None:
-        self._clock.steps += len(rows)
-        self._add(rows, states, consecutive)
-        # By the replay's count: one that was not saved must fill again, however long the agent has lived.
-        past_warmup = self.store.added - settings.warmup_steps
-        self.updates_due += max(min(len(rows), past_warmup), 0) * settings.updates_per_step
-
-    def _run_due(self, usual: float) -> Report | None:
-        due = int(self.updates_due + 1e-9)
-        self.updates_due -= due
-        return self.run_updates(due, usual) if due else None
-
-    def _updates(self, usual: float) -> Updates[Batch]:
-        def make() -> Updates[Batch]:
-            size = self._batch_size()
-            batch_bytes = 2 * size * sum(array.nbytes for array in self._spec.interface.zeros((1,), False).arrays)
-            most = max(min(math.ceil(usual), _UPDATES_PER_CALL, _BYTES_PER_CALL // batch_bytes), 1)
-            prioritized = isinstance(self.replay, PrioritizedReplayBuffer)
-            return Updates(self._learner, self._batches, most, size if prioritized else 0)
-
-        return self._learner.compiler.cached((ReplayMemory, math.ceil(usual), bool(self._masking.used)), make)
-
-    def _batch_size(self) -> int:
-        size = self.hooks.settings().batch_size
-        return size if self.recall is None else self.recall.rows(size)
-
-    def _sample(self, count: int, most: int) -> Batch:
+    def _draw(self, count: int, most: int) -> Sample:
         """A call's `most` batches end to end, of which the first `count` will be used."""
-        size = self._batch_size()
-        if self.recall is not None:
-            settings = self.hooks.settings()
-            return self.recall.sample(
-                self.replay, most * size, Horizon(settings.gamma, settings.n_step), self._clock.rng
-            )
-        if self.hooks.sample_batch is None:
-            return self.replay.sample(most * size)
-        batches = [self.hooks.sample_batch() for _ in range(count)]
-        if (sizes := {len(array) for array in keras.tree.flatten(batches)}) != {size}:
-            raise ValueError(f"Expected `sample_batch` to give arrays of {size} rows. Received: {sizes}.")
-        return keras.tree.map_structure(_join, *batches, *[batches[0]] * (most - count))
+        size = self.draws
+        if self.window is not None:
+            return self.replay._draw(most * size, self.window)
+        if self.samples_itself:
+            drawn = [self.agent.sample_batch() for _ in range(count)]
+            if (sizes := {len(array) for array in keras.tree.flatten(drawn)}) != {size}:
+                raise ValueError(f"Expected `sample_batch` to give arrays of {size} rows. Received: {sizes}.")
+            steps = keras.tree.map_structure(_join, *drawn, *[drawn[0]] * (most - count))
+        else:
+            steps = self.replay.sample(most * size)
+        return Sample(steps, steps.pop("index", None))
 
-    def _example(self, rows: int) -> Batch:
-        interface = self._spec.interface
-        samples: Batch = {name: np.zeros(rows, np.float32) for name in ("reward", "discount", "weight")}
-        samples["action"] = np.zeros((rows, *interface.actions.shape), interface.actions.dtype)
-        frame = interface.zeros((rows,), bool(self._masking.used))
-        for prefix in ("", "next_"):
-            samples[prefix + "observation"] = interface.observations.nest(frame.leaves)
-            if frame.masked:
-                samples[prefix + "action_mask"] = frame.mask
-        samples |= self._spec.extras.zeros((rows,))
-        return samples if self.recall is None else self.recall.example(samples, interface, self.hooks.settings().n_step)
+    def _example(self, size: int) -> Sample:
+        """Drawn from a storage that holds one step of zeros."""
+        spec, first = self.storage.spec, np.zeros(size, int)
+        storage = HostStorage(1, spec, self.storage.keeps_states)
+        storage.add(Trajectory.zeros(spec, (1,), bool(self._training.masking.used)))
+        return batches.sample(storage, first, None, Horizon(1.0, self.agent.n_step), self.window, first)._replace(
+            slots=None
+        )
 
-    def _batches(self, samples: Batch) -> BatchAt:
-        most = samples["reward"].shape[0] // self._batch_size()
-        stacked = keras.tree.map_structure(lambda x: ops.reshape(x, (most, x.shape[0] // most, *x.shape[1:])), samples)
+    def _batches(self, sample: Sample) -> BatchAt:
+        most = sample.steps["reward"].shape[0] // self.draws
 
-        def batch_at(index: Tensor) -> Batch:
-            return self.batch(keras.tree.map_structure(lambda x: x[index], stacked))
+        def split(rows: Tensor) -> Tensor:
+            return None if rows is None else ops.reshape(rows, (most, rows.shape[0] // most, *rows.shape[1:]))
 
-        return batch_at
+        stacked = keras.tree.map_structure(split, sample)
+        return lambda index: self.batch(keras.tree.map_structure(lambda x: x if x is None else x[index], stacked))
 
 
 def _join(*arrays: np.ndarray) -> np.ndarray:

@@ -1,122 +1,88 @@
 """An on-policy agent's memory: the latest rollout, which it learns from once and discards."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from kerasrl._types import Tensor
-from kerasrl.experience.limits import require_memory
-from kerasrl.experience.segment import Segment, StepSpec
-from kerasrl.learning.learner import Learner
-from kerasrl.learning.masking import Masking
-from kerasrl.learning.memory import Memory, OwnStep, PlayerSteps, as_segment
-from kerasrl.learning.minibatches import Minibatches, Rollout, RolloutHooks, sequence_steps
-from kerasrl.learning.packing import pack, packed_shape
-from kerasrl.learning.scaling import Scaling
-from kerasrl.learning.updates import Report, Updates
-from kerasrl.networks.normalizers import Moments
-from kerasrl.networks.states import StateLayout
+from kerasrl.experience.trajectory import Trajectory, concatenate, end_to_end
+from kerasrl.learning.algorithm import OnPolicyAlgorithm
+from kerasrl.learning.memory import Memory
+from kerasrl.learning.minibatches import Minibatches, Rollout, sequence_steps
+from kerasrl.learning.updates import Report, Training, TrainSteps, Updates
+from kerasrl.networks.actor_critic import ActorCritic
 from kerasrl.spaces.extras import CENTRAL
-from kerasrl.spaces.observations import Observation, concatenate
-
-
-class _Inputs(NamedTuple):
-    rollout: Rollout
-    # For each pass, an order of the samples. None if one batch holds them all.
-    permutations: Tensor | None
-
-
-class _Compiled(NamedTuple):
-    minibatches: Minibatches
-    updates: Updates[_Inputs]
+from kerasrl.spaces.observations import Observation
 
 
 class RolloutMemory(Memory):
-    """Hands each segment to one compiled call.
+    """Hands each rollout to one compiled call. `[time, stream]` is one, and `[step]` wait until there are enough.
 
     Args:
-        state_values: The values of a frame of arrays, given their recurrent states or None.
-        central: The statistics of what a central critic sees.
+        state_values: The values of observations as arrays, given their recurrent states or None.
     """
 
     def __init__(
         self,
-        hooks: RolloutHooks,
+        agent: OnPolicyAlgorithm,
+        training: Training,
+        networks: ActorCritic,
         state_values: Callable[[Observation, np.ndarray | None], np.ndarray],
-        spec: StepSpec,
-        states: StateLayout,
-        learner: Learner,
-        scaling: Scaling,
-        masking: Masking,
-        central: Moments | None,
     ) -> None:
-        self._central = central
-        self.hooks, self._state_values, self._spec, self._states = hooks, state_values, spec, states
-        self._learner, self._clock, self._scaling, self._masking = learner, learner.clock, scaling, masking
-        # Steps from `observe` that do not fill a rollout yet.
-        self._waiting: list[OwnStep] = []
+        self._agent, self._training, self._networks, self._state_values = agent, training, networks, state_values
+        self._clock, self._scaling = training.learner.clock, training.scaling
+        self._waiting: list[Trajectory] = []
+        self._rollouts: list[Trajectory] = []
+        self._waiting_steps = 0
 
-    def segment_shape(self, num_envs: int) -> tuple[int, int]:
-        _, steps, unroll_length, _ = self.hooks.settings()
-        if unroll_length is None:
-            return -(-steps // num_envs), num_envs
-        return unroll_length, -(-steps // unroll_length)
+    def cycle_shape(self, streams: int) -> tuple[int, int]:
+        agent = self._agent
+        if agent.learns_from_unrolls:
+            return agent.unroll_length, -(-agent.rollout_steps // agent.unroll_length)
+        return -(-agent.rollout_steps // streams), streams
 
-    def minibatches(self, shape: tuple[int, int]) -> Minibatches:
-        steps = shape[0] * shape[1]
-        frame_bytes = sum(array.nbytes for array in self._spec.interface.zeros((1,), False).arrays)
-        require_memory(f"A rollout of {steps:,} steps", 2.0 * frame_bytes * steps, "Lower `rollout_steps`.")
-        return Minibatches(shape, self.hooks, self._scaling, self._states)
-
-    def trace(self, shape: tuple[int, int], packed: bool = False) -> list[str] | None:
-        compiled = self._compiled(shape, resumes=packed and bool(self._states.size))
-
-        def example() -> _Inputs:
-            segment = Segment(self._spec, shape[0], np.zeros(shape[1], int), bool(self._masking.used))
-            segment.resumes = np.zeros(shape, bool) if packed and self._states.size else None
-            return self._inputs(segment, compiled.minibatches, np.random.default_rng(0))
-
-        return compiled.updates.trace(example)
-
-    def learn(self, segment: Segment) -> Report:
-        self._count(segment)
-        return self._learn(segment)
-
-    def trace_players(self, seats: int) -> list[str] | None:
-        return self.trace(self._packing(seats)[0], packed=True)
-
-    def learn_players(self, steps: PlayerSteps, seats: int) -> Report:
-        self._scaling.see_player_rewards(steps.rows, self.hooks.settings().gamma)
-        self._clock.steps += len(steps.rows)
-        if self._central is not None:
+    def add(self, trajectory: Trajectory) -> None:
+        if not (count := int(np.count_nonzero(trajectory.valid))):
+            return
+        self._scaling.see_rewards(trajectory, self._agent.gamma)
+        self._clock.steps += count
+        if self._networks.central is not None:
             # Unlike the observations' statistics, these play no part in acting.
-            self._central.update(steps.rows.extras[CENTRAL])
-        return self._learn(pack(self._spec, steps, *self._packing(seats)))
+            self._networks.central.moments.update(trajectory.extras[CENTRAL][trajectory.valid])
+        self._waiting.append(trajectory)
+        self._waiting_steps += trajectory.reward.size
+        if len(trajectory.shape) == 2 or self._waiting_steps >= self._agent.rollout_steps:
+            self._rollouts.append(concatenate(self._waiting) if len(trajectory.shape) == 1 else trajectory)
+            self._waiting, self._waiting_steps = [], 0
 
-    def observe(self, step: OwnStep) -> None:
-        self._count(as_segment(self._spec, [step]))
-        self._waiting.append(step)
+    def is_due(self) -> bool:
+        return bool(self._rollouts)
 
-    def see_demonstrated(self, frame: Observation) -> None:
-        self._scaling.see_observations(frame)
-
-    def has_updates_due(self) -> bool:
-        return len(self._waiting) >= self.hooks.settings().rollout_steps
-
-    def update(self) -> Report | None:
-        total, size = None, self.hooks.settings().rollout_steps
-        while self.has_updates_due():
-            steps, self._waiting = self._waiting[:size], self._waiting[size:]
-            report = self._learn(as_segment(self._spec, sorted(steps, key=lambda step: step.rows.stream[0])))
+    def learn(self) -> Report | None:
+        total = None
+        while self._rollouts:
+            trajectory, minibatches, updates = self._laid_out(self._rollouts.pop(0))
+            report = updates(self._rollout(trajectory, minibatches, self._clock.rng), minibatches.count)
             total = report if total is None else total + report
+            # Only now, so that the rollout was learned from as it was acted on.
+            if self._scaling.coder.moments:
+                self._scaling.see_observations(trajectory.observation.at(trajectory.valid))
         return total
+
+    def trace(self, example: Trajectory) -> list[str] | None:
+        example, minibatches, updates = self._laid_out(example)
+        example.ended[:] = False
+        return updates.trace(lambda: self._rollout(example, minibatches, np.random.default_rng(0)))
+
+    def minibatches(self, shape: tuple[int, ...], length: int) -> Minibatches:
+        """`length` is that of the rollout before any padding."""
+        return Minibatches(self._agent, self._training, self._networks, shape, self._sequence_steps(length))
 
     def is_warming_up(self) -> bool:
         return False
 
     def is_empty(self) -> bool:
-        return not self._waiting
+        return not (self._waiting or self._rollouts)
 
     def cut(self) -> None:
         self._scaling.cut()
@@ -125,62 +91,31 @@ class RolloutMemory(Memory):
         return {}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._waiting = []
+        self._waiting, self._rollouts, self._waiting_steps = [], [], 0
 
-    def _packing(self, seats: int) -> tuple[tuple[int, int], int]:
-        """The shape of a rollout of players' steps, and the length of its sequences."""
-        shape = self.segment_shape(seats)
-        sequence = sequence_steps(shape[0], self.hooks.settings()) if self._states.size else 1
-        return packed_shape(shape, seats, sequence), sequence
+    def _sequence_steps(self, length: int) -> int:
+        if self._agent.learns_from_unrolls:
+            return length
+        return sequence_steps(length, self._agent.sequence_length) if self._training.states.size else 0
 
-    def _count(self, segment: Segment) -> None:
-        self._scaling.see_rewards(segment, self.hooks.settings().gamma)
-        self._clock.steps += len(segment)
-        self._clock.episodes += len(segment.finals)
+    def _laid_out(self, trajectory: Trajectory) -> tuple[Trajectory, Minibatches, Updates[Rollout]]:
+        """As `[time, stream]`, and what is compiled for that shape."""
+        length = trajectory.shape[0]
+        if len(trajectory.shape) == 1:
+            trajectory = end_to_end(trajectory, self._sequence_steps(length) or 1)
 
-    def _learn(self, segment: Segment) -> Report:
-        minibatches, updates = self._compiled(segment.shape, resumes=segment.resumes is not None)
-        report = updates(self._inputs(segment, minibatches, self._clock.rng), minibatches.count)
-        # Only now, so that the rollout was learned from as it was acted on.
-        if self._scaling.coder.moments:
-            self._scaling.see_observations(segment.frames.map(lambda array: array[:-1][segment.valid]))
-        return report
+        def make() -> tuple[Minibatches, Updates[Rollout]]:
+            minibatches = self.minibatches(trajectory.shape, length)
+            return minibatches, Updates(TrainSteps(self._training, minibatches.count), minibatches)
 
-    def _compiled(self, shape: tuple[int, int], resumes: bool) -> _Compiled:
-        def make() -> _Compiled:
-            minibatches = self.minibatches(shape)
-            return _Compiled(
-                minibatches, Updates(self._learner, lambda inputs: minibatches(*inputs), minibatches.count)
-            )
+        return trajectory, *self._training.cached((RolloutMemory, trajectory.shape, length), make)
 
-        return self._learner.compiler.cached((RolloutMemory, shape, resumes, bool(self._masking.used)), make)
-
-    def _inputs(self, segment: Segment, minibatches: Minibatches, rng: np.random.Generator) -> _Inputs:
-        rollout = Rollout(
-            frames=segment.frames,
-            next_frames=segment.next_frames(),
-            action=segment.action,
-            reward=segment.reward,
-            terminated=segment.terminated,
-            ended=segment.ended,
-            valid=segment.valid,
-            truncation_value=self._truncation_values(segment),
-            extras=segment.extras,
-            states=segment.states,
-            log_prob=None if self.hooks.settings().unroll_length is None else segment.log_prob,
-            resumes=segment.resumes,
-        )
+    def _rollout(self, trajectory: Trajectory, minibatches: Minibatches, rng: np.random.Generator) -> Rollout:
+        values = np.zeros(trajectory.shape, np.float32)
+        if (truncated := trajectory.ended & ~trajectory.terminated & trajectory.valid).any():
+            states = None if trajectory.next_state is None else trajectory.next_state[truncated]
+            values[truncated] = self._state_values(trajectory.next_observation.at(truncated), states)
         if minibatches.splits == 1:
-            return _Inputs(rollout, None)
+            return Rollout(trajectory, values, None)
         permutations = [rng.permutation(minibatches.samples) for _ in range(minibatches.passes)]
-        return _Inputs(rollout, np.array(permutations, np.int32))
-
-    def _truncation_values(self, segment: Segment) -> np.ndarray:
-        values = np.zeros(segment.shape, np.float32)
-        finals = [final for final in segment.finals if not segment.terminated[final.time, final.column]]
-        if finals:
-            states = [final.state for final in finals if final.state is not None]
-            frame = concatenate([final.frame for final in finals])
-            times, columns = [final.time for final in finals], [final.column for final in finals]
-            values[times, columns] = self._state_values(frame, np.concatenate(states) if states else None)
-        return values
+        return Rollout(trajectory, values, np.array(permutations, np.int32))

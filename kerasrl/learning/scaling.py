@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.experience.frames import frames_equal
-from kerasrl.experience.segment import Segment, Transitions
+from kerasrl.experience.hindsight import with_achieved_goals
+from kerasrl.experience.trajectory import Trajectory, running_returns
 from kerasrl.networks.normalizers import ObservationCoder, RewardScaler
 from kerasrl.spaces.observations import Observation
 
@@ -15,10 +15,14 @@ _LARGE_OBSERVATION = 2e3
 
 
 class Scaling:
-    """Feeds the normalisers, whose layers belong to the agent, and applies them."""
+    """Feeds the normalisers, whose layers belong to the agent, and applies them.
+
+    Attributes:
+        has_goals: Whether samples get other goals than they were stored with.
+    """
 
     def __init__(self, coder: ObservationCoder, scaler: RewardScaler | None) -> None:
-        self.coder, self.scaler = coder, scaler
+        self.coder, self.scaler, self.has_goals = coder, scaler, False
         # The discounted return so far of each stream whose episode is open.
         self._open_returns: dict[int, float] = {}
         # For each normaliser that is off but needed, the evidence.
@@ -36,47 +40,15 @@ class Scaling:
     def in_reward_units(self, value: Tensor) -> Tensor:
         return value if self.scaler is None else value * self.scaler.scale()
 
-    def see_observations(self, frame: Observation) -> None:
-        self.coder.update(frame.leaves)
+    def see_observations(self, observation: Observation) -> None:
+        if self.has_goals and self.coder.moments:
+            observation = with_achieved_goals(observation, self.coder.observations)
+        self.coder.update(observation.leaves)
 
-    def see_rewards(self, segment: Segment, gamma: float) -> None:
-        self.warn_of_large_values(segment.frames, segment.reward)
-        if self.scaler is None:
-            return
-        returns, streams = np.empty(segment.shape), segment.streams.tolist()
-        # A batch of unrolls may hold several of one stream, and each goes on from the one before.
-        groups = [slice(None)] if len(set(streams)) == len(streams) else [slice(i, i + 1) for i in range(len(streams))]
-        for columns in groups:
-            running = np.array([self._open_returns.pop(stream, 0.0) for stream in streams[columns]])
-            breaks = segment.ended[:, columns] | ~segment.valid[:, columns]
-            for time, (reward, broke) in enumerate(zip(segment.reward[:, columns], breaks)):
-                returns[time, columns] = running = gamma * running + reward
-                running[broke] = 0
-            self._open_returns.update(pair for pair in zip(streams[columns], running.tolist()) if pair[1])
-        self.scaler.moments.update(returns[segment.valid])
-
-    def see_player_rewards(self, rows: Transitions, gamma: float) -> None:
-        self.warn_of_large_values(rows.frame, rows.reward)
-        if self.scaler is None:
-            return
-        returns = []
-        for stream, reward, ended in zip(rows.stream.tolist(), rows.reward.tolist(), rows.ended.tolist()):
-            returns.append(gamma * self._open_returns.pop(stream, 0.0) + reward)
-            if not ended:
-                self._open_returns[stream] = returns[-1]
-        self.scaler.moments.update(np.array(returns))
-
-    def see_logged_rewards(self, rows: Transitions, gamma: float) -> None:
-        self.warn_of_large_values(rows.frame, rows.reward)
-        if self.scaler is None:
-            return
-        chained = frames_equal(rows.next_frame.at(slice(None, -1)), rows.frame.at(slice(1, None)))
-        goes_on = ~rows.ended & np.append(chained, False)
-        returns, running = np.empty(len(rows)), 0.0
-        for row in range(len(rows)):
-            returns[row] = running = gamma * running + rows.reward.item(row)
-            running *= goes_on.item(row)
-        self.scaler.moments.update(returns)
+    def see_rewards(self, trajectory: Trajectory, gamma: float) -> None:
+        self.warn_of_large_values(trajectory.observation, trajectory.reward)
+        if self.scaler is not None:
+            self.scaler.moments.update(running_returns(trajectory, gamma, self._open_returns))
 
     def cut(self) -> None:
         """Forgets the open episodes."""

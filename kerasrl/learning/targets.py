@@ -39,9 +39,14 @@ class Targets:
         self.pause()
 
     def follow(self, rate: float) -> tuple[()]:
-        for target in self.targets:
+        """The last made goes first, so that a target of a target lags it."""
+        for target in reversed(self.targets):
             target.follow(rate)
         return ()
+
+    def copy_sources(self) -> None:
+        for target in self.targets:
+            target.follow(1.0)
 
     def follow_freezing(self) -> None:
         for twin in self.twins:

@@ -1,6 +1,7 @@
 """A cycle's calls of `train_step`, compiled as one."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -10,7 +11,13 @@ from keras import ops
 from kerasrl import backend
 from kerasrl._types import Batch, Logs, Tensor
 from kerasrl.learning.clock import Moment, Time
+from kerasrl.learning.cloning import CloningRegularizer, Demonstrated
+from kerasrl.learning.compiler import Made
 from kerasrl.learning.learner import Learner
+from kerasrl.learning.masking import Masking
+from kerasrl.learning.scaling import Scaling
+from kerasrl.networks.states import StateLayout
+from kerasrl.spaces.spec import Spec
 
 # The loop must be traced before the logs' names are known, so it carries this many sums.
 _MAX_LOGS = 64
@@ -20,6 +27,22 @@ Inputs = TypeVar("Inputs")
 BatchAt = Callable[[Tensor], Batch]
 
 
+@dataclass(frozen=True)
+class Training:
+    """The parts of a built agent that its updates draw on."""
+
+    spec: Spec
+    states: StateLayout
+    learner: Learner
+    scaling: Scaling
+    masking: Masking
+    regularizer: CloningRegularizer
+
+    def cached(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """Compiled updates, which also differ by whether there are masks, and demonstrations to clone."""
+        return self.learner.compiler.cached((key, bool(self.masking.used), self.regularizer.cloning), make)
+
+
 @dataclass
 class Report:
     """What a run of updates logged.
@@ -27,7 +50,7 @@ class Report:
     Attributes:
         totals: The sum of each log that `train_step` returned, and how many updates gave it.
         metrics: The present result of each compiled metric.
-        priority: For each batch, each sample's priority, where `train_step` gives it and replay uses it.
+        priority: Each sample's, where `train_step` gives it and the replay uses it. NaN for a batch that was not used.
     """
 
     names: list[str]
@@ -62,12 +85,6 @@ class Totals(NamedTuple):
         return cls(ops.zeros((), "int32"), ops.zeros((2, _MAX_LOGS), "float32"))
 
 
-class _Carry(NamedTuple):
-    totals: Totals
-    goes_on: Tensor
-    priorities: Tensor
-
-
 class TrainSteps:
     """Up to `most` calls of `train_step`, on tensors.
 
@@ -77,48 +94,64 @@ class TrainSteps:
 
     Attributes:
         names: What `train_step` logs, once it has been traced or run.
+        variables: All that it can change.
     """
 
-    def __init__(self, learner: Learner, most: int, priorities: int = 0, may_skip: bool = False) -> None:
-        self._learner, self.most, self._priorities, self._may_skip = learner, most, priorities, may_skip
+    def __init__(self, training: Training, most: int, priorities: int = 0, may_skip: bool = False) -> None:
+        self.learner, self.regularizer = learner, regularizer = training.learner, training.regularizer
+        self.most, self._priorities, self._may_skip = most, priorities, may_skip
         self._metrics = learner.metrics
+        self.variables = learner.variables() + (
+            [] if regularizer.cloning is None else regularizer.cloning.own_variables
+        )
         self.names: list[str] | None = None
         self._has_priority = False
 
-    def run(self, batch_at: BatchAt, count: Tensor, moment: Moment) -> tuple[Totals, Tensor | None]:
-        """Does `count` updates. Returns their totals, and any priorities."""
-        clock, hooks = self._learner.clock, self._learner.hooks
+    def run(
+        self, batch_at: BatchAt, count: Tensor, moment: Moment, demonstrated: Demonstrated | None, earlier: Tensor = 0
+    ) -> tuple[Totals, Tensor | None]:
+        """Does `count` updates, after `earlier` ones of the same call. Returns their totals, and any priorities."""
+        agent, clock, devices = self.learner.agent, self.learner.clock, self.learner.compiler.devices
 
-        def update(carry: _Carry) -> _Carry:
-            index, priorities = carry.totals.updates, carry.priorities
+        def update(totals: Totals, goes_on: Tensor, priorities: Tensor) -> tuple[Totals, Tensor, Tensor]:
+            index = totals.updates
             now = moment._replace(updates=moment.updates.advanced(index))
 
-            def step(data: Batch) -> Logs:
-                # Again, since each replica has its own thread.
+            def on_replica(data: Batch) -> Logs:
+                # Each has a thread of its own.
                 with clock.at(now):
-                    return _checked(hooks.train_step(data))
+                    return _checked(agent.train_step(data))
 
             with clock.at(now):
-                logs = self._learner.compiler.devices.run(step, batch_at(index))
+                data = batch_at(index)
+                logs = devices.run(on_replica, data) if devices.distributed else _checked(agent.train_step(data))
                 priority = logs.pop("priority", None)
-                goes_on = ops.convert_to_tensor(hooks.keeps_updating(logs))
+                goes_on = ops.convert_to_tensor(agent.keeps_updating(logs))
             if self._priorities and priority is not None:
                 self._has_priority = True
                 here = ops.expand_dims(ops.equal(ops.arange(self.most), index), 1)
-                priority = ops.reshape(ops.cast(priority, "float32"), (self._priorities,))
-                priorities = ops.where(here, priority, priorities)
-            return _Carry(Totals(index + 1, carry.totals.sums + self._tally(logs)), goes_on, priorities)
+                priorities = ops.where(
+                    here, ops.reshape(ops.cast(priority, "float32"), (self._priorities,)), priorities
+                )
+            return Totals(index + 1, totals.sums + self._tally(logs)), goes_on, priorities
 
-        def is_due(carry: _Carry) -> Tensor:
-            return ops.logical_and(carry.totals.updates < count, carry.goes_on)
+        def is_due(totals: Totals, goes_on: Tensor, _: Tensor) -> Tensor:
+            return ops.logical_and(totals.updates < count, goes_on)
 
-        no_priorities = ops.zeros((self.most, self._priorities or 1), "float32")
-        carry = _Carry(Totals.zeros(), ops.convert_to_tensor(True), no_priorities)
+        before = () if demonstrated is None else self.regularizer.policy_values()
+        carry = (
+            Totals.zeros(),
+            ops.convert_to_tensor(True),
+            ops.full((self.most, self._priorities or 1), math.nan, "float32"),
+        )
         if self.most == 1 and not self._may_skip:
-            carry = update(carry)
+            totals, _, priorities = update(*carry)
         else:
-            carry = backend.loop(is_due, update, carry, self._learner.variables())
-        return carry.totals, carry.priorities if self._has_priority else None
+            totals, _, priorities = backend.loop(is_due, update, carry, self.learner.variables())
+        if demonstrated is not None:
+            with clock.at(moment):
+                self.regularizer.clone(before, demonstrated, earlier, totals.updates)
+        return totals, ops.reshape(priorities, (-1,)) if self._has_priority else None
 
     def is_finite(self, totals: Totals) -> Tensor:
         """Whether the loss is, if there is one."""
@@ -131,9 +164,10 @@ class TrainSteps:
         return ops.concatenate([ops.reshape(ops.cast(part, "float32"), (-1,)) for part in parts])
 
     def unpack(self, packed: np.ndarray, priority: np.ndarray | None = None) -> Report:
-        """The inverse of `pack`. It counts the updates on the clock."""
+        """The inverse of `pack`. It counts the updates."""
         assert self.names is not None
-        self._learner.clock.updates += int(packed[0])
+        self.learner.clock.updates += int(packed[0])
+        self.regularizer.commit(int(packed[0]))
         end = 1 + 2 * len(self.names)
         metrics = {metric.name: value for metric, value in zip(self._metrics, packed[end:].tolist())}
         return Report(self.names, packed[1:end].astype(np.float64).reshape(2, -1), metrics, priority)
@@ -167,34 +201,29 @@ class Updates(Generic[Inputs]):
         batches: Takes the inputs as tensors.
     """
 
-    def __init__(self, learner: Learner, batches: Callable[[Inputs], BatchAt], most: int, priorities: int = 0) -> None:
-        self._clock, self._rehearsal, self._batches, self.most = learner.clock, learner.rehearsal, batches, most
-        self._steps = TrainSteps(learner, most, priorities)
-        compiler = learner.compiler
-        self._eager = compiler.run_eagerly
-        self._function = backend.Function(self._run, learner.variables(), compiler.jit(), self._eager)
+    def __init__(self, steps: TrainSteps, batches: Callable[[Inputs], BatchAt]) -> None:
+        learner = steps.learner
+        self._clock, self._steps, self._batches, self.most = learner.clock, steps, batches, steps.most
+        self._eager = learner.compiler.run_eagerly
+        self._function = backend.Function(self._run, steps.variables, learner.compiler.jit(), self._eager)
 
     def trace(self, example: Callable[[], Inputs]) -> list[str] | None:
         """What `train_step` will log, or None if only running it can tell."""
         if self._steps.names is None and not self._eager:
-            self._function.trace((example(), self._clock.now(), np.array(0, np.int32)))
+            self._function.trace(self._arguments(example(), 0))
         return self._steps.names
 
     def __call__(self, inputs: Inputs, count: int) -> Report:
-        if not self._rehearsal.is_running:
-            return self._update(inputs, count)
-        with self._rehearsal.around_updates():
-            return self._update(inputs, count)
+        return self._steps.unpack(*self._function(self._arguments(inputs, count)))
 
-    def _update(self, inputs: Inputs, count: int) -> Report:
-        packed, *priority = self._function((inputs, self._clock.now(), np.array(count, np.int32)))
-        return self._steps.unpack(packed, priority[0][:count] if priority else None)
+    def _arguments(self, inputs: Inputs, count: int) -> tuple[Inputs, Time, Tensor, Demonstrated | None]:
+        return inputs, self._clock.now(), np.array(count, np.int32), self._steps.regularizer.upcoming(self.most)
 
-    def _run(self, arguments: tuple[Inputs, Time, Tensor]) -> list[Tensor]:
-        inputs, time, count = arguments
+    def _run(self, arguments: tuple[Inputs, Time, Tensor, Demonstrated | None]) -> list[Tensor]:
+        inputs, time, count, demonstrated = arguments
         moment = self._clock.unpack(time)
         with self._clock.at(moment):
             batch_at = self._batches(inputs)
-        totals, priorities = self._steps.run(batch_at, count, moment)
+        totals, priorities = self._steps.run(batch_at, count, moment, demonstrated)
         packed = self._steps.pack(totals)
         return [packed] if priorities is None else [packed, priorities]

@@ -12,6 +12,7 @@ import keras
 from keras import layers, ops
 
 from kerasrl._types import Nest, Tensor
+from kerasrl.networks.central import CentralCritic
 from kerasrl.networks.defaults import NetworkFactory, functional
 from kerasrl.networks.given import GivenNetworks
 from kerasrl.networks.layers import all_layers
@@ -54,6 +55,7 @@ class ActorCritic:
 
     def __init__(self, models: Callable[[], Models], given: GivenNetworks) -> None:
         self._models, self._given, self._pass = models, given, _Pass()
+        self.central: CentralCritic | None = None
         # Which of the user's models gives the policy, and which of its outputs does.
         self._policy_source: tuple[str, keras.Model, int] | None = None
         self._value_source: tuple[str, keras.Model, int] | None = None

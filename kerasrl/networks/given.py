@@ -71,9 +71,9 @@ class GivenNetworks:
         if takes_action:
             self._take_actions.add(role)
 
-    def wire(self, interface: Spec, scale_images: bool | Literal["auto"]) -> list[Coding]:
+    def wire(self, spec: Spec, scale_images: bool | Literal["auto"]) -> list[Coding]:
         """Matches each network's inputs with the spaces. Returns the form in which they take each leaf."""
-        self._interface, self._ranges, self._guesses = interface, {}, []
+        self._spec, self._ranges, self._guesses = spec, {}, []
         wirings = self._wire(version=1 if self._is_from_format_1() else 2)
         self._wirings = {id(self.models[role]): wiring for role, wiring in wirings.items()}
         if self.saved:
@@ -81,7 +81,7 @@ class GivenNetworks:
         for doubt in (doubt for wiring in wirings.values() for doubt in wiring.doubts):
             if scale_images == "auto" or "scale_images" not in doubt:
                 self.guess(doubt)
-        return agree_on_codings(wirings, interface.leaves, scale_images if self.saved is None else "auto")
+        return agree_on_codings(wirings, spec.leaves, scale_images if self.saved is None else "auto")
 
     def guess(self, doubt: str) -> None:
         """Notes what had to be assumed of a network. It is no error yet, since a file may settle it."""
@@ -176,7 +176,7 @@ class GivenNetworks:
         """Takes a file's readings once the agent is built. Returns whether compiled code must follow."""
         if saved == self.saved:
             return False
-        codings = tuple(saved.get("codings") or agree_on_codings(self._wire(version=1), self._interface.leaves))
+        codings = tuple(saved.get("codings") or agree_on_codings(self._wire(version=1), self._spec.leaves))
         ranges = {key: self._read(key, saved) for key in self._ranges}
         if codings != self._coder.codings and not can_recode:
             raise ValueError(
@@ -205,7 +205,7 @@ class GivenNetworks:
 
     def _wire(self, version: int) -> dict[str, Wiring]:
         return {
-            role: Wiring(role, model, self._interface, role in self._take_actions, version)
+            role: Wiring(role, model, self._spec, role in self._take_actions, version)
             for role, model in self._given().items()
         }
 
@@ -241,7 +241,7 @@ class GivenNetworks:
         ]
         wishes = [pair for wiring in self._wire(version=2).values() for pair in wiring.codings.items()]
         for index in sorted({index for index, wish in wishes if wish != self._coder.codings[index]}):
-            faults.append(f"scaled or coded the {self._interface.leaves[index].label} otherwise than its network wants")
+            faults.append(f"scaled or coded the {self._spec.leaves[index].label} otherwise than its network wants")
         if faults:
             warnings.warn(
                 f"The kerasrl that wrote this file misread a network: it {', and '.join(faults)}. The agent goes on "
@@ -251,9 +251,9 @@ class GivenNetworks:
 
     def _example(self, role: str) -> tuple[Nest, Tensor | None]:
         """A batch of two coded observations, and of actions if this network takes them."""
-        interface = self._interface
-        pairs = zip(interface.leaves, interface.zeros((2,), masked=False).leaves)
+        spec = self._spec
+        pairs = zip(spec.leaves, spec.zeros((2,), masked=False).leaves)
         raw = [array if leaf.sizes is None else array + leaf.start.astype(np.int32) for leaf, array in pairs]
         observation = self._coder.encode([ops.convert_to_tensor(array) for array in raw])
-        action = ops.zeros((2, interface.actions.width), "float32") if role in self._take_actions else None
+        action = ops.zeros((2, spec.actions.width), "float32") if role in self._take_actions else None
         return observation, action

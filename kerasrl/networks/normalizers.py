@@ -42,8 +42,10 @@ class Moments(keras.Layer):
 
     def standardize(self, values: Tensor) -> Tensor:
         # Zeros until there are statistics, so that even the first rollout does not depend on the scale.
-        scale = ops.sign(self.count) / ops.maximum(self.stddev, 1e-6 * ops.abs(self.mean) + 1e-20)
-        return ops.clip((values - self.mean) * scale, -_CLIP, _CLIP)
+        # Not by a factor of 0, which LiteRT's converter folds into an empty constant.
+        limit = _CLIP * ops.sign(self.count)
+        scale = 1 / ops.maximum(self.stddev, 1e-6 * ops.abs(self.mean) + 1e-20)
+        return ops.minimum(ops.maximum((values - self.mean) * scale, -limit), limit)
 
     def pixel_gain(self, lowest: float) -> Tensor:
         """What brings small codes near 1. For a picture it is `lowest`, however much of the picture is black."""

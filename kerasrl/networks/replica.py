@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import keras
 import numpy as np
 
-from kerasrl._types import Nest
+from kerasrl import backend
+from kerasrl._types import Nest, Tensor
 from kerasrl.networks.added_losses import added_losses
 
 
@@ -98,8 +99,16 @@ class Replica(keras.Model):
             ours.trainable = flag
         self.link.trainable = now
 
-    def follow(self, rate: float) -> None:
-        """Moves each weight this fraction of the way to the source's."""
-        for ours, theirs in self.link.followed:
-            exact = rate == 1 or "float" not in ours.dtype
-            ours.assign(theirs if exact else ours + rate * (theirs - ours))
+    def follow(self, rate: float, *, when: Tensor | None = None) -> None:
+        """Moves each weight this fraction of the way to the source's, if the scalar condition `when` holds."""
+
+        def move() -> tuple[()]:
+            for ours, theirs in self.link.followed:
+                exact = (isinstance(rate, int | float) and rate == 1) or "float" not in ours.dtype
+                ours.assign(theirs if exact else ours + rate * (theirs - ours))
+            return ()
+
+        if when is None:
+            move()
+        else:
+            backend.when(when, move, lambda: (), [weight for pair in self.link.followed for weight in pair])

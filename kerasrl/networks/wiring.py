@@ -34,15 +34,13 @@ class Wiring:
         doubts: A sentence for each thing that had to be assumed.
     """
 
-    def __init__(
-        self, role: str, model: keras.Model, interface: Spec, takes_action: bool = False, version: int = 2
-    ) -> None:
-        self._role, self._interface = role, interface
+    def __init__(self, role: str, model: keras.Model, spec: Spec, takes_action: bool = False, version: int = 2) -> None:
+        self._role, self._spec = role, spec
         self.doubts: list[str] = []
-        leaves = interface.leaves
+        leaves = spec.leaves
         self._inputs = _declared_inputs(model)
         if not self._inputs:
-            self._signature = Signature(role, model, interface.observations.space, takes_action)
+            self._signature = Signature(role, model, spec.observations.space, takes_action)
             self.doubts += self._signature.doubts
             first = _first_layer(model) if len(leaves) == 1 else None
             self.codings = {index: _coding(leaf, "float32", first) for index, leaf in enumerate(leaves)}
@@ -77,7 +75,7 @@ class Wiring:
         """What to call the model with."""
         if not self._inputs:
             return observation if action is None else [observation, action]
-        values = [*self._interface.observations.flatten(observation), action]
+        values = [*self._spec.observations.flatten(observation), action]
         arranged = []
         for tensor, source in zip(self._inputs, self._sources):
             value, shape = values[source], tensor.shape[1:]
@@ -86,7 +84,7 @@ class Wiring:
 
     def _probe(self, model: keras.Model, takes_action: bool) -> InputProbe:
         """A probe whose inputs are the leaves, in their present codings."""
-        leaves, actions = self._interface.leaves, self._interface.actions
+        leaves, actions = self._spec.leaves, self._spec.actions
         codings = [self.codings.get(index, "coded") for index in range(len(leaves))]
         blanks = [
             np.zeros(coded_shape(leaf, coding), leaf.dtype if coding == "integer" else "float32")
@@ -95,7 +93,7 @@ class Wiring:
 
         def call(values: list[Tensor]) -> Tensor:
             action = ops.zeros((values[0].shape[0], actions.width), "float32") if takes_action else None
-            inputs, keywords = self.arguments(self._interface.observations.nest(values), action)
+            inputs, keywords = self.arguments(self._spec.observations.nest(values), action)
             if isinstance(model, keras.Sequential) and not model.built and ops.is_tensor(inputs):
                 # A call would fix its batch size.
                 model.build((None, *inputs.shape[1:]))
@@ -104,7 +102,7 @@ class Wiring:
         return InputProbe(model, call, blanks)
 
     def _read_undeclared(self, model: keras.Model, takes_action: bool) -> None:
-        leaves = self._interface.leaves
+        leaves = self._spec.leaves
         categories = [index for index, leaf in enumerate(leaves) if leaf.sizes is not None]
         # Their form sets the shapes of the weights, so it must be chosen before the model can be run.
         indices = has_lookup(model)
@@ -125,7 +123,7 @@ class Wiring:
 
     def _read_images(self, probe: InputProbe) -> None:
         for index, coding in self.codings.items():
-            leaf = self._interface.leaves[index]
+            leaf = self._spec.leaves[index]
             if leaf.is_image and coding != "integer":
                 self.codings[index], reason = probe.image_coding(index, float(leaf.space.high.max()))
                 if reason:
@@ -140,7 +138,7 @@ class Wiring:
         blanks = []
         for tensor in self._inputs:
             declared = tensor.shape[1:]
-            fitting = [leaf.shape for leaf in self._interface.leaves if _allows(declared, leaf.shape)]
+            fitting = [leaf.shape for leaf in self._spec.leaves if _allows(declared, leaf.shape)]
             blanks.append(np.zeros(fitting[0] if fitting else [size or 1 for size in declared], tensor.dtype))
         probe = InputProbe(
             model, lambda values: model(keras.tree.pack_sequence_as(self._structure, values), training=False), blanks
@@ -148,7 +146,7 @@ class Wiring:
         return [position for position in range(len(blanks)) if probe.looks_up(position)]
 
     def _match(self, takes_action: bool) -> list[int]:
-        leaves = self._interface.leaves
+        leaves = self._spec.leaves
         sources: dict[int, int] = {}
         for position, names in enumerate(self._names):
             named = [index for index, leaf in enumerate(leaves) if leaf.path and names & _names(leaf)]
@@ -194,7 +192,7 @@ class Wiring:
         return (fitting or positions)[-1]
 
     def _coding(self, position: int, source: int) -> Coding:
-        leaf, tensor = self._interface.leaves[source], self._inputs[position]
+        leaf, tensor = self._spec.leaves[source], self._inputs[position]
         # A model may also take categories one-hot, and find their indices itself.
         one_hot = leaf.sizes is not None and tensor.shape[1:] == coded_shape(leaf, "coded")
         if position in self._looked_up and leaf.dtype.kind != "f" and not one_hot:
@@ -203,9 +201,9 @@ class Wiring:
 
     def _shape(self, position: int, source: int) -> tuple[int, ...]:
         if source == _ACTION:
-            actions = self._interface.actions
+            actions = self._spec.actions
             return actions.shape if actions.space.shape is None else tuple(actions.space.shape)
-        return coded_shape(self._interface.leaves[source], self._coding(position, source))
+        return coded_shape(self._spec.leaves[source], self._coding(position, source))
 
     def _fits(self, position: int, source: int) -> bool:
         declared, shape = self._inputs[position].shape[1:], self._shape(position, source)
@@ -219,7 +217,7 @@ class Wiring:
         tensor, shape = self._inputs[position], self._shape(position, source)
         what, hint = "action", ""
         if source != _ACTION:
-            leaf = self._interface.leaves[source]
+            leaf = self._spec.leaves[source]
             what = leaf.label
             if leaf.sizes is not None:
                 hint = ' Categories arrive one-hot, unless the input has dtype="int32".'

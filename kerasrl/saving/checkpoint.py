@@ -75,13 +75,13 @@ def write_state(model: keras.Model, contents: Contents, store: Store, with_data:
     for number, weights in enumerate(contents.past.copies):
         state.write_arrays(store, f"past.{number}", weights)
     state.write_arrays(store, "seeds", state.seed_states(model))
-    rehearsal, arrays = contents.rehearsal.describe()
+    rehearsal, arrays = contents.regularizer.describe()
     if not with_data:
         rehearsal, arrays = {"imitated": rehearsal["imitated"]}, []
     state.write_arrays(store, "rehearsal", arrays)
     parts = [*contents.of_training, *contents.of_weights]
     return {
-        "spaces": [to_config(space) for space in contents.interface.all_spaces],
+        "spaces": [to_config(space) for space in contents.spec.all_spaces],
         "trainable": Freezing.of(model),
         "readings": contents.readings,
         "normalizers": [model.normalize_observations, model.normalize_rewards],
@@ -103,7 +103,7 @@ def read_state(model: keras.Model, contents: Contents, store: Store, header: Hea
     count = len(header["weights"])
     contents.past.copies = [state.read_arrays(store, f"past.{number}", count) for number in range(copies)]
     rehearsal, count = header.get("rehearsal", ({}, 0))
-    contents.rehearsal.restore(rehearsal, state.read_arrays(store, "rehearsal", count))
+    contents.regularizer.restore(rehearsal, state.read_arrays(store, "rehearsal", count))
 
 
 @contextlib.contextmanager
@@ -113,7 +113,7 @@ def kept_on_failure(model: keras.Model, contents: Contents) -> Iterator[None]:
     had_optimizers = bool(learner.current_optimizers())
     variables, freezing = learner.variables(), Freezing.of(model)
     values, states = [variable.numpy() for variable in variables], [part.get_state() for part in parts]
-    copies, rehearsal = (past.copies, past.taken_at), contents.rehearsal.describe()
+    copies, rehearsal = (past.copies, past.taken_at), contents.regularizer.describe()
     try:
         yield
     except BaseException:
@@ -124,7 +124,7 @@ def kept_on_failure(model: keras.Model, contents: Contents) -> Iterator[None]:
         for part, before in zip(parts, states):
             part.set_state(before)
         past.copies, past.taken_at = copies
-        contents.rehearsal.restore(*rehearsal)
+        contents.regularizer.restore(*rehearsal)
         raise
 
 

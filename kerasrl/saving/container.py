@@ -24,7 +24,8 @@ from kerasrl.saving.errors import DamagedFile
 from kerasrl.saving.replay_file import GROUP
 
 # Each takes the parent of the data's group.
-WriteData = ReadData = Callable[[h5py.Group], None]
+WriteData = Callable[[h5py.Group], None]
+ReadData = WriteData
 
 _WEIGHTS_MEMBER = "model.weights.h5"
 _DATA_ASSET = "replay.h5"

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 
 from kerasrl import _checks
 from kerasrl._types import Nest, Tensor
-from kerasrl.experience.segment import StepSpec
 from kerasrl.networks.layers import all_layers
 from kerasrl.saving import checkpoint, files
 from kerasrl.saving.input_names import input_names
 from kerasrl.spaces.observations import Leaf, Observation
+from kerasrl.spaces.spec import Spec
 
 Query = Callable[[Observation, Tensor | None], Tensor]
 
@@ -46,7 +46,7 @@ def check_outputs(outputs: str | Sequence[str]) -> list[str]:
     return [check("outputs", name) for name in ([outputs] if isinstance(outputs, str) or not outputs else outputs)]
 
 
-def export(model: keras.Model, path: str, format: str, spec: StepSpec, masking: Masking, served: Served) -> None:
+def export(model: keras.Model, path: str, format: str, spec: Spec, masking: Masking, served: Served) -> None:
     _checks.one_of("tf_saved_model", "litert", "onnx")("format", format)
     if format != "tf_saved_model" and any("16" in layer.compute_dtype for layer in all_layers(model)):
         raise ValueError(
@@ -56,11 +56,10 @@ def export(model: keras.Model, path: str, format: str, spec: StepSpec, masking: 
     # Imported here, since training on JAX must not load TensorFlow.
     from kerasrl.backend.serving import Input, Servable
 
-    interface = spec.interface
-    actions = interface.actions
-    leaves = dict(zip(input_names([leaf.name for leaf in interface.leaves]), interface.leaves))
+    actions = spec.actions
+    leaves = dict(zip(input_names([leaf.name for leaf in spec.leaves]), spec.leaves))
     inputs = {name: Input(leaf.shape, leaf.space.dtype, leaf.dtype, _bounds(leaf)) for name, leaf in leaves.items()}
-    mask = list(leaves)[interface.mask_leaf or 0] if masking.in_observation else None
+    mask = list(leaves)[spec.mask_leaf or 0] if masking.in_observation else None
     if masking.used and mask is None:
         mask = "action_mask"
         inputs[mask] = Input((actions.mask_width,), np.bool_, np.bool_, None)
@@ -73,7 +72,7 @@ def export(model: keras.Model, path: str, format: str, spec: StepSpec, masking: 
     outputs = outputs if served.gives_action else {}
 
     def policy(named: dict[str, object], noise: object) -> dict[str, object]:
-        observations = interface.observations.nest([named[name] for name in leaves])
+        observations = spec.observations.nest([named[name] for name in leaves])
         given = observations, named.get("action_mask"), named.get("state")
         action, next_state = served.act(*given, noise)
         values = actions.flatten(action)

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from kerasrl.experience.replay import ReplayBuffer
-from kerasrl.experience.storage import Store
+from kerasrl.experience.storage import HostStorage
 from kerasrl.saving.errors import DamagedFile
 
 GROUP = "kerasrl_replay"
@@ -61,10 +61,10 @@ def read_replay(replay: ReplayBuffer | None, file: h5py.Group) -> None:
     _store(replay).restore(json.loads(group.attrs["header"]), fill)
 
 
-def _store(replay: ReplayBuffer | None) -> Store:
-    if replay is None or replay.store is None:
+def _store(replay: ReplayBuffer | None) -> HostStorage:
+    if replay is None or replay.storage is None:
         raise ValueError("The file holds a replay, and this agent has none. Load it with `training_state=False`.")
-    return replay.store
+    return replay.storage
 
 
 def _checksum(array: np.ndarray | h5py.Dataset) -> int:

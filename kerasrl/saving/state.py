@@ -57,11 +57,11 @@ class Contents(NamedTuple):
         of_weights: Those that belong with the weights.
     """
 
-    interface: Spec
+    spec: Spec
     readings: Readings
     learner: Learner
     past: PastSelves
-    rehearsal: HasArrays
+    regularizer: HasArrays
     of_training: Sequence[Stateful]
     of_weights: Sequence[Stateful]
 

@@ -13,7 +13,16 @@ CENTRAL, NEXT_CENTRAL = "central_state", "next_central_state"
 # The keys that batches and logged data have already.
 _TAKEN = {"observation", "action", "action_mask", "reward", "discount", "weight", "index", "terminated", "truncated"}
 _TAKEN |= {"next_observation", "next_action_mask", "log_prob", "value", "next_value", "final_value", "advantage"}
-_TAKEN |= {"return", "episode_start", "episode_end", "initial_state", "episode", CENTRAL, NEXT_CENTRAL}
+_TAKEN |= {
+    "return",
+    "episode_start",
+    "episode_end",
+    "initial_state",
+    "episode",
+    "advantage_stddev",
+    CENTRAL,
+    NEXT_CENTRAL,
+}
 
 
 def check_extras(name: str, value: object) -> dict[str, spaces.Space]:

@@ -51,6 +51,14 @@ def concatenate(parts: Sequence[Observation]) -> Observation:
     return Observation(leaves, np.concatenate([part.arrays[-1] for part in parts]) if parts[0].masked else None)
 
 
+def equal(first: Observation, second: Observation) -> np.ndarray:
+    """Row by row. Two missing values are equal."""
+    same = [
+        (a == b) | ((a != a) & (b != b)) if a.dtype.kind == "f" else a == b for a, b in zip(first.arrays, second.arrays)
+    ]
+    return np.all([each.all(axis=tuple(range(1, each.ndim))) for each in same], axis=0)
+
+
 class BadValue(ValueError):
     """A value that cannot be stored: what it is, and the fix. Whoever catches it knows where it came from."""
 

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl._types import Nest, Tensor
+from kerasrl.spaces.extras import Extras
 from kerasrl.spaces.nested_actions import describe_actions
 from kerasrl.spaces.observations import BadValue, Observation, ObservationLayout
 
@@ -14,12 +15,17 @@ _FLOATS = (float, int, np.float64, np.float32)
 
 
 class Spec:
-    """`central` is the space of what a central critic sees, if there is one."""
+    """The spaces of a step.
+
+    Attributes:
+        central: The space of what a central critic sees, if there is one.
+        extras, state_size: An agent sets these on its own. The second counts the numbers in a recurrent state.
+    """
 
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Space, central: spaces.Space | None = None
     ) -> None:
-        self.central = central
+        self.central, self.extras, self.state_size = central, Extras({}), 0
         self.observations = ObservationLayout(observation_space)
         self.actions = describe_actions(action_space)
         self.leaves = self.observations.leaves
@@ -41,8 +47,8 @@ class Spec:
         count = len(self.leaves)
         return Observation(tuple(arrays[:count]), arrays[count] if len(arrays) > count else None)
 
-    def frame(self, observation: Nest, mask: object = None, rows: int | None = None) -> Observation:
-        """A frame from a batch of `rows` observations, or one row from a single observation."""
+    def convert(self, observation: Nest, mask: object = None, rows: int | None = None) -> Observation:
+        """From a batch of `rows` observations, or one row from a single observation."""
         pairs = zip(self.leaves, self.observations.flatten(observation))
         if rows is None:
             leaves = tuple([leaf.convert(value)[None] for leaf, value in pairs])

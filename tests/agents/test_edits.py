@@ -11,14 +11,14 @@ from keras.callbacks import LambdaCallback
 from keras.optimizers import SGD, Adam
 
 import kerasrl
-from tests.toys import AGENTS, OFF_POLICY, VECTOR, action_space_for, fit, random_for, small
+from tests.toys import AGENTS, OFF_POLICY, RAW, VECTOR, action_space_for, fit, random_for, small
 
 X = np.full(3, 0.5, np.float32)
 FILES = ["a.keras", "a.weights.h5"]
 
 
 def built(cls, optimizer=None, **options):
-    return small(cls, optimizer, observation_space=VECTOR, action_space=action_space_for(cls), **options)
+    return small(cls, optimizer, observation_space=VECTOR, action_space=action_space_for(cls), **RAW | options)
 
 
 def train(agent, steps=32, **options):
@@ -60,7 +60,6 @@ def traces_of(agent):
     return traces
 
 
-@pytest.mark.filterwarnings("ignore:The critic's weights")
 @pytest.mark.parametrize("cls", OFF_POLICY)
 def test_weights_given_to_a_network_reach_its_copies(cls):
     agent = still_targets(cls)
@@ -69,8 +68,12 @@ def test_weights_given_to_a_network_reach_its_copies(cls):
         for network in networks:
             shift(network)
         go_on(agent)
-        for copy in agent._learner.targets.twins + agent._learner.targets.targets:
-            assert not any(moved(copy, copy.link.origin.get_weights()))
+        for twin in agent._learner.targets.twins:
+            # With a little noise, since equal twins would stay so.
+            for ours, theirs in twin.link.followed:
+                np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0.1)
+        for target in agent._learner.targets.targets:
+            assert not any(moved(target, [source.numpy() for _, source in target.link.followed]))
 
 
 def test_an_edit_that_keeps_the_sum_of_the_weights_is_noticed():
@@ -139,6 +142,7 @@ def test_weights_from_an_epochs_callback_reach_the_target():
 
 
 @pytest.mark.parametrize("cls", AGENTS)
+@pytest.mark.slow
 def test_freezing_and_thawing_need_no_compile(cls):
     agent = built(cls)
     network = agent.network if cls is kerasrl.DQN else agent.actor
@@ -199,7 +203,7 @@ def test_twins_that_were_built_in_another_order_are_not_mixed_up(tmp_path):
 @pytest.mark.parametrize("cls", [kerasrl.SAC, kerasrl.A2C])
 @pytest.mark.parametrize("make", [small, built])
 def test_an_assigned_optimizer_trains_its_part_and_is_saved(make, cls, tmp_path):
-    agent = make(cls)
+    agent = make(cls, **RAW)
     agent.actor_optimizer = SGD(0.0)
     agent.evaluate(random_for(cls), 1, verbose=0)
     actor, critic = agent.actor.get_weights(), agent.critic.get_weights()

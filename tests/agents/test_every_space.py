@@ -52,6 +52,7 @@ def serve(signature, observations, **extra):
 
 
 @pytest.mark.parametrize(("cls", "observation_space", "action_space"), list(cases()))
+@pytest.mark.slow
 def test_from_fit_to_export(cls, observation_space, action_space, tmp_path):
     def make():
         return Random(observation_space, action_space)

@@ -36,6 +36,7 @@ def test_a_reward_on_an_unrolls_last_step_is_learned():
 
 
 @pytest.mark.parametrize("options", [{}, {"recurrent_units": 3}])
+@pytest.mark.slow
 def test_a_slow_actor_holds_nobody_up(options):
     def pause(env):
         time.sleep(0.5 * (env.np_random_seed % 2))
@@ -59,6 +60,7 @@ def test_a_slow_actor_holds_nobody_up(options):
 @pytest.mark.parametrize(
     "fault", [lambda: os._exit(1), lambda: time.sleep(600), lambda: 1 / 0], ids=["exit", "hang", "raise"]
 )
+@pytest.mark.slow
 def test_a_failed_actor_is_replaced_and_its_episode_cut(fault, tmp_path):
     flag = str(tmp_path / "failed")
 

@@ -29,6 +29,7 @@ def learner(cls, rate=0.01, **options):
 
 
 @pytest.mark.parametrize("cls", AGENTS)
+@pytest.mark.slow
 def test_truncation_bootstraps(cls):
     agent = learner(cls, gamma=0.9, **{"entropy_weight": 0.0} if cls is kerasrl.SAC else {})
     fit(agent, lambda: Steady(action_space_for(cls)), 12_000 if cls in ON_POLICY else 900, num_envs=2)
@@ -57,10 +58,11 @@ def test_priorities_follow_the_errors(cls):
 
 
 @pytest.mark.parametrize("cls", [*ON_POLICY, *CONTINUOUS])
+@pytest.mark.slow
 def test_an_uneven_box_is_scaled_once(cls):
     space = spaces.Box(np.float32([-1, 0]), np.float32([1, 1000]))
     env = Bandit(space, lambda action: -np.sum(np.square((action - [-0.5, 800]) / [1, 500])))
-    options = {"entropy_weight": 0.01} if cls is kerasrl.SAC else {}
+    options = RAW | ({"entropy_weight": 0.01} if cls is kerasrl.SAC else {})
     agent = learner(cls, 0.003, **options) if cls in ON_POLICY else learner(cls, warmup_steps=300, **options)
     fit(agent, env, 10_000 if cls in ON_POLICY else 1000)
     assert agent.act([1.0]) == pytest.approx([-0.5, 800], rel=0.15, abs=0.15)
@@ -70,6 +72,7 @@ def test_an_uneven_box_is_scaled_once(cls):
 @pytest.mark.parametrize(
     ("space", "best"), [(spaces.MultiDiscrete([3, 2], start=[-1, 4]), [0, 5]), (spaces.MultiBinary(3), [1, 0, 1])]
 )
+@pytest.mark.slow
 def test_factored_actions_are_learned(cls, space, best):
     agent = learner(cls)
     fit(agent, Bandit(space, lambda action: np.sum(action == best)), 400 if cls is kerasrl.DQN else 1500)
@@ -91,6 +94,7 @@ def test_dqn_loss_matches_rlax():
 
 
 @pytest.mark.parametrize("cls", [kerasrl.PPO, kerasrl.DQN, kerasrl.SAC])
+@pytest.mark.slow
 def test_normalisers_give_the_policy_of_unit_scale(cls):
     class Scaled(Random):
         def __init__(self, observations, rewards):
@@ -130,6 +134,7 @@ class Cue(Random):
 
 
 @pytest.mark.parametrize("cls", ON_POLICY)
+@pytest.mark.slow
 def test_a_recurrent_agent_remembers_in_act_evaluate_and_export(cls, tmp_path):
     import tensorflow as tf
 

@@ -41,6 +41,7 @@ class Masked(Random):
 
 @pytest.mark.parametrize("cls", DISCRETE)
 @pytest.mark.parametrize("source", ["info", "observation", "method"])
+@pytest.mark.slow
 def test_no_illegal_action_anywhere(cls, source, tmp_path):
     space = spaces.MultiDiscrete([2, 3]) if source == "info" else None
     agent = small(cls)

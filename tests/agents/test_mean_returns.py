@@ -23,6 +23,7 @@ def learn_from_logs(cls, action, reward, updates, **options):
 
 @pytest.mark.parametrize("normalize", ["auto", False])
 @pytest.mark.parametrize("variant", ["plain", "quantiles", "priorities"])
+@pytest.mark.slow
 def test_dqn_prefers_a_rare_sale_to_a_smaller_sure_one(variant, normalize):
     action = np.arange(ROWS) % 2
     reward = np.where(action == 0, 400.0 * (np.arange(ROWS) % 40 == 0), 5.0)
@@ -39,6 +40,7 @@ def rare_sale(period):
 
 
 @pytest.mark.parametrize("cls", [kerasrl.A2C, kerasrl.PPO, kerasrl.IMPALA])
+@pytest.mark.slow
 def test_a_critic_values_a_reward_that_most_batches_lack(cls):
     sale = rare_sale(50)
     agent = small(cls, hidden_units=())

@@ -9,7 +9,7 @@ from keras import layers, ops
 
 import kerasrl
 from kerasrl.ops import Categorical, EpsilonGreedy
-from tests.toys import VECTOR, Counter, Random, fit, recording, small
+from tests.toys import RAW, VECTOR, Counter, Random, fit, recording, small
 
 SPACES = {"observation_space": VECTOR, "action_space": spaces.Discrete(2)}
 
@@ -80,7 +80,7 @@ def test_learning_replays_what_acting_saw(cls, jit, vector):
 
 
 def test_it_trains_and_is_saved_and_played(tmp_path):
-    agent = small(LSTMPPO, rollout_steps=8, **SPACES)
+    agent = small(LSTMPPO, rollout_steps=8, **SPACES, **RAW)
     before = agent.cell.get_weights()
     fit(agent, Random, 16, num_envs=2)
     assert not any(map(np.array_equal, before, agent.cell.get_weights()))

@@ -27,6 +27,7 @@ def test_every_preset_makes_a_compiled_agent(cls):
 
 
 @pytest.mark.parametrize("cls", AGENTS)
+@pytest.mark.slow
 def test_a_saved_agent_does_not_depend_on_its_preset(cls, tmp_path, monkeypatch):
     warmup = {"warmup_steps": 16, "batch_size": 8} if issubclass(cls, kerasrl.OffPolicyAgent) else {}
     agent = cls.from_preset("fast", seed=0, rollout_steps=32, hidden_units=(8,), **warmup)
@@ -48,7 +49,7 @@ def test_overrides_subclasses_and_slips():
     both = {"observation_space": spaces.Box(0, 1, (3,)), "action_space": spaces.Discrete(2)}
     agent = Mine.from_preset("fast", gamma=0.5, learning_rate=0.25, **both)
     assert (type(agent), agent.gamma, float(agent.optimizer.learning_rate)) == (Mine, 0.5, 0.25)
-    assert agent.optimizer.global_clipnorm == 0.5
+    assert agent.optimizer.epsilon == 1e-5
     assert isinstance(Mine.from_preset("fast", optimizer="sgd", **both).optimizer, keras.optimizers.SGD)
     network = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
     assert kerasrl.DQN.from_preset("fast", network=network, **both).network is network
@@ -112,6 +113,7 @@ def test_true_leaves_images_alone_and_so_does_all_where_the_network_scales_them(
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_fast_ppo_keeps_exploring_until_it_finds_a_reward(seed):
     agent = kerasrl.PPO.from_preset("fast", seed=seed)
     history = agent.fit("Acrobot-v1", steps_per_epoch=20_480, epochs=4, verbose=0).history

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kerasrl
-from tests.toys import VECTOR, action_space_for, fit, random_for, small
+from tests.toys import RAW, VECTOR, action_space_for, fit, random_for, small
 
 ROWS = np.random.default_rng(0).uniform(-1, 1, (20, 3)).astype(np.float32)
 
@@ -23,7 +23,7 @@ def frequent_switches():
 
 
 def built(cls, optimizer=None, **options):
-    return small(cls, optimizer, observation_space=VECTOR, action_space=action_space_for(cls), **options)
+    return small(cls, optimizer, observation_space=VECTOR, action_space=action_space_for(cls), **RAW | options)
 
 
 def together(*jobs):

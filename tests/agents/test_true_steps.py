@@ -96,6 +96,7 @@ def meddled_with(agent, seed, path, check):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_a_replay_holds_only_what_happened(seed, tmp_path):
     replay = (kerasrl.ReplayBuffer, kerasrl.PrioritizedReplayBuffer)[seed % 2]((40, 400)[seed % 3 == 0])
     agent = small(kerasrl.DQN, replay=replay, n_step=3, gamma=GAMMA, warmup_steps=10**6, hidden_units=(2,))
@@ -116,6 +117,7 @@ def test_a_replay_holds_only_what_happened(seed, tmp_path):
 
 @pytest.mark.parametrize("cls", [kerasrl.A2C, kerasrl.IMPALA])
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_a_rollout_holds_only_what_happened(cls, seed, tmp_path):
     seen = []
 
@@ -161,7 +163,7 @@ def test_streams_that_ended_are_freed(cls):
     del key
     gc.collect()
     assert not any(reference() for reference in keys)
-    assert not agent._parts.scaling._open_returns and len(agent._streams._former_numbers) <= 256
+    assert not agent._parts.scaling._open_returns and len(agent._step_recorder._former_numbers) <= 256
 
 
 def test_streams_keep_their_order_in_a_rollout_from_episode_to_episode():

@@ -36,7 +36,7 @@ def one_cycle(agent):
     fit(agent, random_for(type(agent)), 16, epochs=1, num_envs=2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_updates_agree_and_files_cross_both_ways(tmp_path, monkeypatch):
     monkeypatch.setattr(ContinuousAgent, "normal_like", fixed_noise)
     agents = [small(cls, normalize_observations=True, normalize_rewards=True) for cls in AGENTS]
@@ -57,7 +57,7 @@ def test_updates_agree_and_files_cross_both_ways(tmp_path, monkeypatch):
         assert theirs.updates > agent.updates
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_training_on_jax_does_not_import_tensorflow(tmp_path):
     code = """
 import sys, keras, kerasrl

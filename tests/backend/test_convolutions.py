@@ -15,6 +15,7 @@ IMAGE = spaces.Box(0, 255, (6, 6, 1), np.uint8)
 
 @pytest.mark.filterwarnings("error:XLA cannot compile")
 @pytest.mark.parametrize("cls", [kerasrl.PPO, kerasrl.TD3])
+@pytest.mark.slow
 def test_the_fused_parts_give_the_plain_results(cls):
     weights = []
     for jit in (False, "auto"):

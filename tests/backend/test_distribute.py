@@ -66,7 +66,7 @@ print("equal")
 
 
 @pytest.mark.tensorflow
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_devices_update_as_one_does(tmp_path):
     assert "equal" in run_python(TWO_DEVICES + EQUALS_ONE_DEVICE, tmp_path)
 

@@ -59,7 +59,7 @@ def assert_paths_agree(agent, translated=True):
     for deterministic in (False, True):
         agent.act(observation, deterministic=deterministic, action_mask=mask)
     agent.value(observation, action_mask=mask)
-    frames = [agent._interface.frame(env.reset(seed=seed)[0], mask) for seed in range(50)]
+    frames = [agent._spec.convert(env.reset(seed=seed)[0], mask) for seed in range(50)]
     inferences = {key: made for key, made in agent._compiler.functions.items() if isinstance(made, backend.Inference)}
     assert len(inferences) == 3
     for (mode, _), function in inferences.items():
@@ -75,6 +75,7 @@ def assert_paths_agree(agent, translated=True):
 
 @pytest.mark.parametrize("cls", AGENTS)
 @pytest.mark.parametrize("index", range(2))
+@pytest.mark.slow
 def test_every_agent_acts_alike_on_both_paths(cls, index):
     options = {"recurrent_units": 3} if cls in ON_POLICY and index else {}
     options |= {} if cls in ON_POLICY else {"warmup_steps": 0}
@@ -95,6 +96,7 @@ def test_every_agent_acts_alike_on_both_paths(cls, index):
         (lambda: layers.Dense(70_000), False),
     ],
 )
+@pytest.mark.slow
 def test_users_layers_are_translated_or_left_to_tensorflow(layer, translated):
     encoder = keras.Sequential([layers.Dense(8), layer()])
     agent = small(kerasrl.A2C, encoder=encoder, hidden_units=(), normalize_observations=True)

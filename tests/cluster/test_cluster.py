@@ -259,3 +259,17 @@ def test_two_nodes_train_one_agent_that_outlives_one_of_them(on_cluster, nodes):
     logs = fit(agent, env, 2000)
     assert logs["actor_restarts"] == [0, 0]
     assert logs["episode_return"][-1] > 3.2
+
+
+def test_a_game_is_played_on_the_cluster(on_cluster):
+    from pettingzoo.classic import tictactoe_v3
+
+    games, agents = kerasrl.envs.RayVectorEnv(tictactoe_v3.env, num_envs=4, workers=2), []
+    with pytest.raises(ValueError, match="no vector API"):
+        games.reset()
+    for env, options in ((games, {}), (tictactoe_v3.env, {"num_envs": 4})):
+        agents.append(small(kerasrl.PPO))
+        fit(agents[-1], kerasrl.envs.Versus(env, "random"), **options)
+    assert_same_weights(*agents)
+    assert fit(small(kerasrl.IMPALA), games, 256)["policy_lag"][-1] > 0
+    games.close()

@@ -101,7 +101,7 @@ def is_gone(pid):
 
 @pytest.mark.tensorflow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_that_is_killed_twice_finishes_and_keeps_its_settings(tmp_path, capsys):
     (tmp_path / "run.toml").write_text(FILE)
     words, out = ["train", "run.toml", "--out", "runs/{a}"], tmp_path / "runs/{a}"
@@ -268,7 +268,7 @@ def test_a_seed_whose_backup_is_gone_does_not_start_again(tmp_path, monkeypatch)
         train(experiment)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_an_interrupt_of_the_command_alone_ends_its_seed(tmp_path):
     command = [sys.executable, "-m", "kerasrl", "train", "PPO", "shop:Watched", "--minutes", "9"]
@@ -341,6 +341,6 @@ def test_only_a_folder_with_no_work_is_taken_over(tmp_path):
 
 
 def test_the_interval_of_a_known_sample():
-    # Of five draws from four 0s and a 10, none is 10 in 33% of cases, and over three are in 0.7%.
+    # Four 0s and a 10 have a standard error of 2, and Student's t for them is 2.776.
     results = [{"seed": seed, "steps": 1000, "last": 10 * (seed == 0), "best": 3} for seed in range(5)]
-    assert re.search(r"Mean +2 +3\n95% interval +0 to 6 +3 to 3$", format_table(results))
+    assert re.search(r"Mean +2 +3\n95% interval +-3.552 to 7.552 +3 to 3$", format_table(results))

@@ -7,6 +7,7 @@ from kerasrl.compat.agents import DDPGAgent, DQNAgent
 from kerasrl.compat.callbacks import Callback
 from kerasrl.compat.memory import SequentialMemory
 from kerasrl.compat.policy import GreedyQPolicy
+from kerasrl.experience.batches import Horizon, gather
 
 NEVER = 10**9
 
@@ -74,5 +75,5 @@ def ddpg(optimizer="sgd", action_first=True, **options):
 
 def stored(agent):
     """The memory's steps as lists, with each state flat."""
-    batch = agent.memory._steps.gather(np.arange(agent.memory.nb_entries), gamma=1.0, n_step=1)
+    batch = gather(agent.memory._steps, np.arange(agent.memory.nb_entries), Horizon(1.0, 1))
     return {key: (array.reshape(len(array), -1) if array.ndim > 1 else array).tolist() for key, array in batch.items()}

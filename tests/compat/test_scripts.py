@@ -30,6 +30,7 @@ class OldPendulum:
         return observation, reward, terminated or truncated, info
 
 
+@pytest.mark.slow
 def test_dqn_script_learns_cartpole():
     env = gymnasium.make("CartPole-v1")
     env.reset(seed=0)
@@ -60,6 +61,7 @@ def test_dqn_script_learns_cartpole():
 
 @pytest.mark.filterwarnings("ignore:Do not pass an `input_shape`")
 @pytest.mark.parametrize("package", ["keras", pytest.param("tensorflow.keras", marks=pytest.mark.tensorflow)])
+@pytest.mark.slow
 def test_ddpg_script_runs_on_an_old_environment(package, tmp_path, capsys):
     layers, models, optimizers = (importlib.import_module(f"{package}.{m}") for m in ("layers", "models", "optimizers"))
     env = OldPendulum()

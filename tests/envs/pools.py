@@ -10,8 +10,8 @@ def opened(env, **options):
 
 
 def advance(pool):
-    actions = pool.interface.actions
-    pool.send(slice(None), pool.interface.actions.to_env(np.zeros((pool.num_envs, *actions.shape), actions.dtype)))
+    actions = pool.spec.actions
+    pool.send(slice(None), pool.spec.actions.to_env(np.zeros((pool.num_envs, *actions.shape), actions.dtype)))
     return pool.recv()
 
 
@@ -25,5 +25,5 @@ def play(env, steps=8, use_masks=True, **options):
             step = advance(pool)
             if step.valid is None or step.valid[0]:
                 rewards.append(step.reward[0])
-            finals += [end.frame.leaves[0][0].tolist() for end in step.ends if end.row == 0]
+            finals += [end.observation.leaves[0][0].tolist() for end in step.ends if end.row == 0]
     return rewards, finals

@@ -10,7 +10,7 @@ import pytest
 
 import kerasrl
 from tests import tensor_toys
-from tests.players.games import Guess
+from tests.games import Guess
 from tests.toys import Steady, assert_same_weights, fit, small
 
 

@@ -41,9 +41,9 @@ def test_a_disturbed_step_is_no_transition_and_disturbs_the_other(route):
         first.reset(0)
         second.reset(0)
         step = advance(first)
-        assert (step.valid.tolist(), step.frame.leaves[0][0, 1]) == ([False], 0)
+        assert (step.valid.tolist(), step.observation.leaves[0][0, 1]) == ([False], 0)
         assert second.was_disturbed()
-        assert advance(first).frame.leaves[0][0, 1] == 1
+        assert advance(first).observation.leaves[0][0, 1] == 1
 
 
 def test_a_borrower_does_not_close_it():

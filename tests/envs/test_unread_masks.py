@@ -93,7 +93,7 @@ def test_action_masks_may_be_set_in_reset():
         return 0, {}
 
     with opened(toy(reset=reset)) as pool:
-        assert pool.reset(0).mask.tolist() == [[False, True, True]]
+        assert pool.reset(0).observation.mask.tolist() == [[False, True, True]]
 
 
 def test_action_masks_may_be_an_attribute():
@@ -102,5 +102,5 @@ def test_action_masks_may_be_an_attribute():
         return 0, 1.0, False, False, {}
 
     with opened(toy(action_masks=np.array([1, 1, 0]), step=step)) as pool:
-        assert pool.reset(0)[1].tolist() == [[True, True, False]]
-        assert advance(pool).frame.mask.tolist() == [[False, False, True]]
+        assert pool.reset(0).observation.mask.tolist() == [[True, True, False]]
+        assert advance(pool).observation.mask.tolist() == [[False, False, True]]

@@ -91,9 +91,9 @@ def test_masks_and_infos_come_through_a_list():
             return *super().step(action)[:4], {"action_mask": np.array([0, 1]), "cost": 3}
 
     with opened(vector.DictInfoToList(SyncVectorEnv([Masked] * 2))) as pool:
-        assert pool.reset(0).mask.tolist() == [[True, False]] * 2
+        assert pool.reset(0).observation.mask.tolist() == [[True, False]] * 2
         step = advance(pool)
-        assert step.frame.mask.tolist() == [[False, True]] * 2
+        assert step.observation.mask.tolist() == [[False, True]] * 2
         assert step.info(1)["cost"] == 3
 
 

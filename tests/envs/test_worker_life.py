@@ -11,7 +11,7 @@ import gymnasium
 import pytest
 
 import kerasrl
-from kerasrl.envs import group, ray
+from kerasrl.envs import ray, worker_group
 from tests.envs.pools import advance, opened, play
 from tests.envs.test_workers import is_running, notebook_env, posix
 from tests.toys import ROOT, run_python
@@ -29,6 +29,7 @@ def test_ids_work_inside_a_function_and_unused_ones_load_nothing(monkeypatch):
     assert (rewards, len(finals)) == ([1] * 4, 2)
 
 
+@pytest.mark.slow
 def test_the_function_may_hold_an_agent():
     space = gymnasium.spaces.Discrete(2)
     opponent = kerasrl.DQN(observation_space=space, action_space=space, hidden_units=(4,), seed=0)
@@ -36,7 +37,7 @@ def test_the_function_may_hold_an_agent():
 
 
 def test_the_host_of_a_ray_actor_answers_without_keras_or_ray(tmp_path):
-    recipe = group.Recipe(lambda: gymnasium.make("CartPole-v1"), 2, (None, None), None)
+    recipe = worker_group.Recipe(lambda: gymnasium.make("CartPole-v1"), 2, (None, None), None)
     messages = [ray.encode("open", recipe), ray.encode("limit", 5), ray.encode("call", [ray.Call("reset")] * 2)]
     (tmp_path / "host").write_bytes(cloudpickle.dumps((ray._host_class(), messages)))
     code = """if True:
@@ -51,7 +52,7 @@ def test_the_host_of_a_ray_actor_answers_without_keras_or_ray(tmp_path):
 def test_a_silent_worker_is_named_and_waited_for(monkeypatch):
     with opened(notebook_env(lambda env: time.sleep(0.3) or 2), num_envs=2, workers=1) as pool:
         pool.reset(0)
-        monkeypatch.setattr(group, "SILENCE_SECONDS", 0.2)
+        monkeypatch.setattr(worker_group, "SILENCE_SECONDS", 0.2)
         with pytest.warns(UserWarning, match="environments 0 to 1 has not answered"):
             assert advance(pool).reward.tolist() == [2, 2]
 

@@ -101,6 +101,7 @@ agent.fit(Stuck, workers=2, verbose=0)
 
 @posix
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_leaves_no_orphan(ending, tmp_path):
     script = tmp_path / "script.py"
     script.write_text("import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + SCRIPT)

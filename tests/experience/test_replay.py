@@ -1,13 +1,14 @@
 """Replay against a plain list of steps, over seeded random histories."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 from kerasrl import PrioritizedReplayBuffer, ReplayBuffer
-from kerasrl.experience.replay import Owner
-from kerasrl.experience.segment import Transitions
-from kerasrl.spaces.extras import Extras
+from kerasrl.experience.batches import Horizon
+from kerasrl.experience.trajectory import Trajectory
 from kerasrl.spaces.observations import Observation
 from kerasrl.spaces.spec import Spec
 
@@ -17,9 +18,9 @@ KINDS = {"vector": ((3,), 0, 3), "first": ((4, 6, 5), 0, 1), "last": ((13, 5, 3)
 
 
 def bound(replay, shape, n_step=1):
-    interface = Spec(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
-    replay.store = replay.make_store(interface, Extras({}))
-    replay.owner = Owner(np.random.default_rng(0), lambda: (GAMMA, n_step), take_logged=None)
+    spec = Spec(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
+    replay._make_storage(spec)
+    replay.owner = SimpleNamespace(rng=np.random.default_rng(0), horizon=lambda: Horizon(GAMMA, n_step))
     return replay
 
 
@@ -42,8 +43,11 @@ def history(rng, kind, count, streams, end_rate=0.25, jump_rate=0.1):
 
 
 def add(replay, steps, consecutive=True):
-    before, action, reward, after, *rest = map(np.array, zip(*steps))
-    replay.store.add(Transitions(Observation((before,)), action, reward, Observation((after,)), *rest), consecutive)
+    before, action, reward, after, terminated, ended, stream = map(np.array, zip(*steps))
+    stream = stream + 1 if consecutive else -stream
+    replay._add(
+        Trajectory(Observation((before,)), action, reward, Observation((after,)), terminated, ended, None, stream, {})
+    )
 
 
 def window(steps, first, n_step):
@@ -79,7 +83,7 @@ def test_every_window_equals_the_reference(kind, seed):
         add(replay, steps[done : done + size], consecutive=seed % 2 == 0)
         done += size
         assert_holds(replay, steps[:done], n_step)
-    assert replay.store.frames.spare_used <= 3 * capacity
+    assert replay.storage.frames.spare_used <= 3 * capacity
 
 
 def test_windows_stop_at_episode_ends_and_at_the_write_position():
@@ -98,13 +102,13 @@ def test_a_stack_stores_each_image_once(kind):
     replay = bound(ReplayBuffer(1000), shape)
     add(replay, history(np.random.default_rng(0), kind, 1000, streams=2, end_rate=0.005, jump_rate=0))
     image = np.prod(shape) * channels / shape[axis]
-    assert sum(array.nbytes for array in replay.store.arrays().values()) < 1000 * (1.05 * image + 17)
+    assert sum(array.nbytes for array in replay.storage.arrays().values()) < 1000 * (1.05 * image + 17)
 
 
 def test_priorities_set_the_shares_and_the_weights():
     replay = bound(PrioritizedReplayBuffer(5, alpha=0.5, beta=1.0), (3,))
     add(replay, history(np.random.default_rng(0), "vector", 4, streams=1))
-    replay.store.prioritize(np.arange(4), np.array([1.0, 4, 9, 16]))
+    replay._prioritize(np.arange(4), np.array([1.0, 4, 9, 16]))
     add(replay, history(np.random.default_rng(1), "vector", 1, streams=1))
     batch = replay.sample(40_000)
     np.testing.assert_allclose(np.bincount(batch["index"]) / 40_000, np.array([1, 2, 3, 4, 4]) / 14, atol=0.01)

@@ -68,7 +68,7 @@ class Logging(kerasrl.DQN):
 
 
 def test_a_subclass_logs_to_history_and_csv_and_survives_loading(tmp_path):
-    agent = small(Logging, factor=3.0, n_step=1)
+    agent = small(Logging, factor=3.0, n_step=1, normalize_rewards=False)
     logs = fit(agent, Steady(), 32, callbacks=[callbacks.CSVLogger(tmp_path / "log.csv")])
     with open(tmp_path / "log.csv") as file:
         assert [row["scaled_reward"] for row in csv.DictReader(file)] == ["nan", "3.0"]
@@ -158,6 +158,7 @@ def test_stop_at():
         (callbacks.EarlyStopping("episode_length"), "cannot tell whether more"),
     ],
 )
+@pytest.mark.slow
 def test_a_monitor_that_cannot_work_is_refused_before_training(callback, message):
     agent = small(kerasrl.PPO)
     with pytest.raises(ValueError, match=message):

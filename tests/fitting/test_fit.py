@@ -13,7 +13,7 @@ from keras.optimizers.schedules import CosineDecay, PolynomialDecay
 
 import kerasrl
 from kerasrl._schedules import value_at
-from kerasrl.fitting import scorers
+from kerasrl.fitting import scoring
 from tests.toys import AGENTS, VECTOR, Counter, Random, Steady, assert_same_weights, fit, random_for, recording, small
 
 
@@ -54,7 +54,7 @@ def test_logs_keep_their_keys_and_their_last_values():
 
 
 def test_an_environment_that_never_ends(monkeypatch):
-    monkeypatch.setattr(scorers, "STEP_CAP", 300)
+    monkeypatch.setattr(scoring, "STEP_CAP", 300)
     agent = recording(kerasrl.A2C)
     assert fit(agent, Steady(length=None, reward=2.0))["reward_per_step"] == [2, 2]
     with pytest.warns(UserWarning, match="not ended after 300 steps"):
@@ -93,7 +93,7 @@ def test_by_steps_counts_environment_steps():
 
 
 @pytest.mark.parametrize("cls", AGENTS)
-@pytest.mark.slow
+@pytest.mark.long
 def test_everything_is_traced_once_with_xla(cls):
     calls = []
 
@@ -135,6 +135,7 @@ def test_an_eager_run_equals_the_compiled_one(cls):
 
 
 @pytest.mark.parametrize("cls", AGENTS)
+@pytest.mark.slow
 def test_one_seed_gives_one_run_with_or_without_validation(cls):
     def make():
         env = random_for(cls)()
@@ -156,7 +157,7 @@ def test_no_seed_follows_keras():
 
 
 def test_validation_uses_the_same_seeds_each_epoch():
-    logs = fit(small(kerasrl.A2C, SGD(0.0)), Random, validation_env=Random)
+    logs = fit(small(kerasrl.A2C, SGD(0.0), normalize_observations=False), Random, validation_env=Random)
     assert logs["val_episode_return"][0] == logs["val_episode_return"][1]
 
 
@@ -201,7 +202,10 @@ def test_one_optimizer_for_two_agents_and_two_compiles():
         (lambda: fit(small(kerasrl.PPO), Random, validation_env=Counter), "`validation_env` has Box"),
         (lambda: fit(small(kerasrl.PPO, action_space=spaces.Discrete(3)), Random), r"built for.*Discrete\(3\)"),
         (lambda: fit(small(kerasrl.PPO), Random, info_keys=["loss"]), "no other log has"),
-        (lambda: fit(small(kerasrl.PPO, rollout_steps=10**12), Random), "A rollout of .* GB"),
+        (
+            lambda: fit(small(kerasrl.PPO, rollout_steps=10**8), lambda: Random(spaces.Box(0, 1, (5000,)))),
+            "A rollout of .* GB",
+        ),
         (lambda: fit(small(kerasrl.DQN, replay=kerasrl.ReplayBuffer(10**12)), Random), "A replay of .* GB"),
     ],
 )

@@ -30,6 +30,7 @@ def play(agent, envs, steps):
 
 
 @pytest.mark.parametrize("cls", [cls for cls in AGENTS if cls is not kerasrl.IMPALA])
+@pytest.mark.slow
 def test_a_users_loop_counts_as_fit_does(cls):
     options = {"normalize_observations": True, "normalize_rewards": True, **spaces_of(random_for(cls)())}
     options |= {"recurrent_units": 3} if cls is kerasrl.PPO else {}
@@ -133,6 +134,7 @@ def test_fit_without_an_environment_keeps_to_the_logged_actions():
     assert agent.act([1.0]) == 1
 
 
+@pytest.mark.slow
 def test_cloning_keeps_td3_near_the_data_and_a_filled_replay_skips_the_warm_up():
     env = Steady(spaces.Box(0, 10, (1,)))
     decaying = Adam(keras.optimizers.schedules.PolynomialDecay(0.01, 1500, 1e-4))

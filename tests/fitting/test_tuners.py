@@ -74,6 +74,7 @@ def build(hp):
         ([keras_tuner.Objective(RETURN, "max"), keras_tuner.Objective("episode_return", "max")], -39),
     ],
 )
+@pytest.mark.slow
 def test_a_trial_scores_its_best_measured_epoch(objective, score, tmp_path):
     tuner = keras_tuner.GridSearch(build, objective, max_trials=1, directory=tmp_path)
     options = {"validation_env": Scores([-3, -1]), "validation_episodes": 1, "validation_freq": 2}
@@ -82,6 +83,7 @@ def test_a_trial_scores_its_best_measured_epoch(objective, score, tmp_path):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_hyperband(tmp_path):
     def search(name, **budget):
         tuner = keras_tuner.Hyperband(

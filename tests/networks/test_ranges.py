@@ -74,6 +74,7 @@ HEADS = {
 
 @pytest.mark.parametrize("hidden", [False, True])
 @pytest.mark.parametrize("name", HEADS)
+@pytest.mark.slow
 def test_bounds(name, hidden):
     head, low, high = HEADS[name]
     found, doubt = read(head, hidden)

@@ -143,6 +143,7 @@ def opened(name, path, how):
 
 @pytest.mark.parametrize("how", ["load_model", "unbuilt", "built"])
 @pytest.mark.parametrize("name", MISREAD)
+@pytest.mark.slow
 def test_a_misread_file_acts_as_trained_and_warns_also_once_saved_anew(name, how, tmp_path):
     expected = json.loads((released.FOLDER / "expected.json").read_text())[name]
     path = released.FOLDER / f"{name}.keras"
@@ -176,6 +177,7 @@ def test_a_load_that_fails_leaves_the_agents_own_readings():
 
 @pytest.mark.parametrize("cls", [kerasrl.TD3, kerasrl.PPO])
 @pytest.mark.parametrize("layer", [layers.LeakyReLU, layers.PReLU])
+@pytest.mark.slow
 def test_a_layer_as_the_activation_trains_and_is_saved(cls, layer, tmp_path):
     agent = small(cls, activation=layer(), hidden_units=(4, 4))
     fit(agent, random_for(cls), 32, epochs=1)
@@ -212,6 +214,7 @@ class ActionFirst(keras.Model):
 
 
 @pytest.mark.parametrize("cls", CONTINUOUS)
+@pytest.mark.slow
 def test_a_critic_with_two_arguments_trains_and_is_saved(cls, tmp_path):
     agent = small(cls, critic=ActionFirst(), hidden_units=(4,))
     assert np.isfinite(fit(agent, random_for(cls), 32, epochs=1)["critic_loss"]).all()

@@ -45,6 +45,7 @@ def two_inputs(first, second, names=(None, None)):
         lambda: Subclassed(2, "softmax"),
     ],
 )
+@pytest.mark.slow
 def test_a_softmax_actor_is_read_as_probabilities(make):
     agent = small(kerasrl.A2C, Adam(0.05), actor=make())
     fit(agent, Bandit(TWO, lambda action: action), 2000)
@@ -117,6 +118,7 @@ def test_dropout_in_an_on_policy_actor_is_off():
 
 
 @pytest.mark.parametrize("cls", [kerasrl.PPO, kerasrl.DQN, kerasrl.TD3, kerasrl.SAC])
+@pytest.mark.slow
 def test_subclassed_and_unbuilt_networks_train_and_reload(cls, tmp_path):
     width = 1 if cls is kerasrl.TD3 else 2
     networks = {"actor": Sequential([layers.Dense(width)]), "critic": Subclassed(1)}
@@ -265,7 +267,10 @@ def test_the_default_encoder_finds_the_channels(shape):
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 @pytest.mark.parametrize("cls", [kerasrl.PPO, kerasrl.SAC])
+@pytest.mark.slow
 def test_mixed_precision(cls, policy, tmp_path):
+    if policy == "mixed_float16" and keras.backend.backend() == "jax":
+        pytest.skip("Only TensorFlow scales float16 losses.")
     space = spaces.Dict(image=spaces.Box(0, 255, (8, 8, 1), np.uint8), money=spaces.Box(1e6, 2e6, (1,)))
     keras.config.set_dtype_policy(policy)
     try:

@@ -79,6 +79,7 @@ STARTS = {
 
 @pytest.mark.parametrize("form", ["functional", "sequential", "subclassed"])
 @pytest.mark.parametrize("name", STARTS)
+@pytest.mark.slow
 def test_pixels_are_scaled_once(name, form):
     start, coding = STARTS[name]
     wiring = wire(network(start(), form))

@@ -139,6 +139,7 @@ print(json.dumps([action.numpy().tolist() for action in actions]))
 """
 
 
+@pytest.mark.slow
 def test_the_export_needs_neither_kerasrl_nor_keras(agent, tmp_path):
     observations = np.random.default_rng(0).uniform(-1, 1, (200, 3)).astype(np.float32)
     np.save(tmp_path / "observations.npy", observations)
@@ -173,6 +174,7 @@ def bucket(monkeypatch):
     server.stop()
 
 
+@pytest.mark.slow
 def test_checkpoints_and_exports_by_url(bucket, tmp_path):
     def run(*extra):
         agent = small(kerasrl.DQN)

@@ -32,6 +32,7 @@ RUNTIMES = {"litert": run_litert, "onnx": run_onnx}
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("cls", AGENTS)
+@pytest.mark.slow
 def test_every_agent_in_both_formats(cls, tmp_path):
     index = AGENTS.index(cls)
     observation_space = [NESTED, *OBSERVATIONS.values()][index % 5]
@@ -99,6 +100,7 @@ def run_saved_model(path, inputs):
         pytest.param(kerasrl.DQN, "litert", marks=pytest.mark.tensorflow),
     ],
 )
+@pytest.mark.slow
 def test_further_outputs_of_a_recurrent_agent_with_nested_actions(cls, format, tmp_path):
     actions = spaces.Dict(what=spaces.Discrete(3), where=spaces.Discrete(2))
     env = gymnasium.wrappers.TransformAction(Random(), lambda action: int(action["where"]), actions)
@@ -127,6 +129,7 @@ FORMATS = ["tf_saved_model", *(pytest.param(name, marks=pytest.mark.tensorflow) 
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_an_export_refuses_what_act_does(format, tmp_path):
     seen = spaces.Dict(price=spaces.Box(-1, 1, (2,), np.float64), kind=spaces.Discrete(3, start=1))
     actions = spaces.Dict(mask=spaces.Discrete(2), other=spaces.Discrete(3), size=spaces.Box(-1, 1, (1,)))

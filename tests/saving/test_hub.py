@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import kerasrl
-from tests.players.games import Guess
+from tests.games import Guess
 from tests.toys import VECTOR, Random, assert_same_weights, fit, small
 
 

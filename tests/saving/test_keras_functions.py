@@ -6,7 +6,7 @@ import keras
 import pytest
 
 import kerasrl
-from tests.players.games import Guess
+from tests.games import Guess
 from tests.toys import Random, assert_same_weights, fit, small
 
 

@@ -16,7 +16,7 @@ import pytest
 from gymnasium import spaces
 
 import kerasrl
-from tests.players.games import Guess, InTurn
+from tests.games import Guess, InTurn
 from tests.toys import VECTOR, Random, fit
 
 FOLDER = Path(__file__).parent / "released" / "v2" / "calls"
@@ -162,6 +162,7 @@ HOW = {
 
 @pytest.mark.parametrize("how", HOW)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_released_file_opens_whole(name, how, tmp_path):
     if HOW[how] is None:
         model = (kerasrl.load_agent if how == "load_agent" else keras.saving.load_model)(FOLDER / f"{name}.keras")

@@ -172,6 +172,7 @@ def describe(agent, name):
 
 @pytest.mark.parametrize("how", ["load_model", "load_weights"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_released_file_acts_as_it_did_and_trains_on(name, how):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -52,6 +52,7 @@ def describe(agent):
 @pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
 @pytest.mark.parametrize("cls", AGENTS)
 @pytest.mark.parametrize("version", [int(folder.name[1:]) for folder in sorted(RELEASED.glob("v*"))])
+@pytest.mark.slow
 def test_a_released_file_opens_whole_and_trains_on(version, cls, suffix):
     folder = RELEASED / f"v{version}"
     if suffix == ".keras":

@@ -48,7 +48,7 @@ def make(cls, seed=0):
     return small(cls, compile_with={"jit_compile": "auto" if cls is kerasrl.DQN else False}, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_agent_resumes_bit_for_bit_in_a_new_process(tmp_path):
     agents = {cls: make(cls) for cls in AGENTS}
     for cls, agent in agents.items():

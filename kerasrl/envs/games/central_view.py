@@ -1,6 +1,6 @@
 """What a central critic sees: the game's state, or else all observations, and whose value is asked for."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ class CentralView:
         self._has_state: bool | None = None
         self._size: int | None = None
 
-    def read(self, observe: Callable[[Hashable], object]) -> np.ndarray:
-        """A vector for each player. `observe` gives a player's observation, or None if it is not present."""
+    def read(self, observe: Callable[[Hashable], object], players: Sequence[int]) -> list[np.ndarray]:
+        """A vector for each of `players`. `observe` gives a player's observation, or None if it is not present."""
         if self._has_state is None:
             self._has_state = self._finds_state()
         state = self._state() if self._has_state else self._joined(observe)
@@ -34,8 +34,8 @@ class CentralView:
             )
         if not np.isfinite(state).all():
             raise BadValue("NaN or infinity in `state()`", "Fill or drop missing values in the environment.")
-        self._size, players = state.size, len(self._roster.names)
-        return np.concatenate([np.tile(state, (players, 1)), np.eye(players)], axis=1, dtype=np.float32)
+        self._size, everyone = state.size, np.arange(len(self._roster.names))
+        return [np.concatenate([state, everyone == player], dtype=np.float32) for player in players]
 
     def _finds_state(self) -> bool:
         # Many games keep an attribute of their own under this name.
@@ -57,8 +57,8 @@ class CentralView:
 
     def _joined(self, observe: Callable[[Hashable], object]) -> np.ndarray:
         parts = []
-        for name, interface in zip(self._roster.names, self._roster.interfaces):
-            space, observation = interface.observations.space, observe(name)
+        for name, spec in zip(self._roster.names, self._roster.specs):
+            space, observation = spec.observations.space, observe(name)
             flat = np.zeros(spaces.flatdim(space)) if observation is None else spaces.flatten(space, observation)
             parts.append(np.asarray(flat))
         return np.concatenate(parts, dtype=np.float32)

@@ -20,17 +20,17 @@ class Turn(NamedTuple):
     """What a player is told. Unless its episode has `ended`, it must act next.
 
     Attributes:
-        frame: One row, which nothing changes later.
+        observation: One row, which nothing changes later.
         reward: All that it has earned since it last acted, on anyone's turn.
         central: What a central critic sees, if there is one.
     """
 
     player: int
-    frame: Observation
+    observation: Observation
     reward: float
     ended: bool
     terminated: bool
-    info: Info
+    info: dict[str, Any]
     central: np.ndarray | None = None
 
 
@@ -54,12 +54,13 @@ class Game:
 
     Attributes:
         masks_in_info: Set by `reset`: whether the players' infos have masks.
+        acted: For its pool: the players who have yet to hear what came of their action.
     """
 
     def __init__(self, env: Any, roster: Roster) -> None:
         self.env, self.roster, self.rules = env, roster, Rules()
         self.central = CentralView(env, roster)
-        self.masks_in_info = False
+        self.masks_in_info, self.acted = False, set[int]()
         self._players = {name: player for player, name in enumerate(roster.names)}
         self._has_started = False
         # The players that have given a mask, and so must go on doing so.
@@ -88,20 +89,20 @@ class Game:
     def _look_for_unread_mask(self, player: int, info: Info) -> None:
         seen = self._seen_keys.get(player)
         if self.rules.refuses_unread_masks and (seen is None or not seen.issuperset(info)):
-            refuse_unread_mask(self.env, info, self.roster.interfaces[player])
+            refuse_unread_mask(self.env, info, self.roster.specs[player])
             self._seen_keys[player] = {*(seen or ()), *info}
 
     def _turn(
         self, player: int, observation: object, reward: object, terminated: bool, truncated: bool, info: Info | None
     ) -> Turn:
-        interface, info = self.roster.interfaces[player], dict(info or {})
+        spec, info = self.roster.specs[player], dict(info or {})
         ended = bool(terminated or truncated)
         try:
             if terminated and observation is None:
-                frame = interface.zeros((1,), self._is_masked(player))
+                frame = spec.zeros((1,), self._is_masked(player))
             else:
-                frame = interface.frame(observation, self._mask(player, observation, info, ended)).copy()
-                interface.check(frame, live=not ended)
+                frame = spec.convert(observation, self._mask(player, observation, info, ended)).copy()
+                spec.check(frame, live=not ended)
             earned = float(as_rewards([reward], 1)[0])
         except BadValue as error:
             raise BadValue(f"{error.what} for {self.roster.names[player]}", error.fix) from error.__cause__
@@ -111,14 +112,16 @@ class Game:
         return Turn(player, frame, earned, ended, bool(terminated), info)
 
     def _is_masked(self, player: int) -> bool:
-        return is_masked(self.roster, player, self.rules.use_masks, self.masks_in_info)
+        spec = self.roster.specs[player]
+        has_source = self.masks_in_info or spec.mask_leaf is not None
+        return self.rules.use_masks and spec.actions.mask_width > 0 and has_source
 
     def _mask(self, player: int, observation: object, info: Info, final: bool) -> object:
-        interface = self.roster.interfaces[player]
-        if not (self.rules.use_masks and interface.actions.mask_width > 0):
+        spec = self.roster.specs[player]
+        if not (self.rules.use_masks and spec.actions.mask_width > 0):
             return None
-        if interface.mask_leaf is not None:
-            return interface.observations.flatten(observation)[interface.mask_leaf]
+        if spec.mask_leaf is not None:
+            return spec.observations.flatten(observation)[spec.mask_leaf]
         if (mask := info.get("action_mask")) is not None:
             if not self.masks_in_info:
                 raise missing_mask(where=" from `reset`")
@@ -128,7 +131,7 @@ class Game:
             raise missing_mask()
         if not self.masks_in_info:
             self._look_for_unread_mask(player, info)
-        return np.ones(interface.actions.mask_width, bool) if self.masks_in_info else None
+        return np.ones(spec.actions.mask_width, bool) if self.masks_in_info else None
 
 
 def late_reward(name: Hashable) -> BadValue:
@@ -137,9 +140,3 @@ def late_reward(name: Hashable) -> BadValue:
         "No step could get it. To reward a player for what happens after its last action, keep it in the game until "
         "then.",
     )
-
-
-def is_masked(roster: Roster, player: int, use_masks: bool, masks_in_info: bool) -> bool:
-    """Whether a player's frames have masks."""
-    interface = roster.interfaces[player]
-    return use_masks and interface.actions.mask_width > 0 and (masks_in_info or interface.mask_leaf is not None)

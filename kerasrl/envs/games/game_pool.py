@@ -1,114 +1,81 @@
-"""Several copies of a game, which a collector drives."""
+"""Copies of a game as a pool. Each step has a row for every player who is due, or whose episode has ended."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from kerasrl.envs.access import EnvCall, run_here
 from kerasrl.envs.games.game import Game, Rules, Turn
 from kerasrl.envs.games.parallel import ParallelGame
 from kerasrl.envs.games.roster import Roster
 from kerasrl.envs.games.turn_based import TurnBasedGame
-from kerasrl.envs.leases import EnvLease, close_unleased
+from kerasrl.envs.pool import End, ObjectPool, TimeStep
 from kerasrl.spaces.observations import BadValue
 
 
-class Reset(NamedTuple):
-    seed: int | None = None
-
-
-# What a game does next: it starts anew, or takes the actions of the players who are due.
-Move = Reset | Mapping[int, object]
-
-
-class Games:
-    """Unlike a `Pool`, it leaves resets to its caller.
-
-    Attributes:
-        info_keys: The entries of infos that will be read, or None for all.
-    """
+class GamePool(ObjectPool):
+    """A game in which nobody is due starts anew in the next step."""
 
     roster: Roster
-    count: int
-    info_keys: Sequence[str] | None = None
 
-    def set_rules(self, rules: Rules) -> None:
-        raise NotImplementedError
-
-    def central_size(self) -> int:
-        """How many numbers a central critic sees. It resets a game to find out."""
-        raise NotImplementedError
-
-    def masks_in_info(self) -> bool:
-        """Known once the games have been reset."""
-        raise NotImplementedError
-
-    def play(self, moves: Sequence[Move]) -> list[list[Turn]]:
-        """A move for each game, and the turns that follow it."""
-        raise NotImplementedError
-
-    def count_objects(self) -> int:
-        return self.count
-
-    def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
-        raise NotImplementedError
-
-    def was_disturbed(self) -> bool:
-        """Whether another pool has used one of these games since all of them were last reset."""
-        return False
-
-    def close(self) -> None:
-        """Closes the games that it made."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class LocalGames(Games):
-    """Games in this process."""
-
-    def __init__(self, envs: Sequence[Any], owned: bool) -> None:
-        self.roster, self.count, self._envs = Roster.of(envs[0]), len(envs), envs
+    def __init__(self, envs: Sequence[Any], max_steps: int | None, owned: bool) -> None:
+        self.roster, self.envs, self.num_envs = Roster.of(envs[0]), envs, len(envs)
         self._games = [as_game(env, self.roster) for env in envs]
-        self._lease, self._owned = EnvLease(envs), envs if owned else ()
+        self.limit(max_steps)
+        super().__init__(envs, self.roster.specs[0], owned)
 
-    def set_rules(self, rules: Rules) -> None:
+    def limit(self, max_steps: int | None) -> None:
+        self._max_steps, self.time_limited = max_steps, bool(max_steps)
+
+    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> TimeStep:
+        self._take_turn(seed)
+        self._seeds = list(range(seed, seed + self.num_envs))
         for game in self._games:
-            game.rules = rules
-
-    def central_size(self) -> int:
-        self._lease.take_turn()
-        return next(len(turn.central) for turn in self._games[0].reset(0) if turn.central is not None)
-
-    def masks_in_info(self) -> bool:
-        found = [game.masks_in_info for game in self._games]
+            game.rules = Rules(self._max_steps, self.use_masks, self.use_central, self.refuses_unread_masks)
+        step, found = self._play([{} for _ in self._games], self._seeds), [game.masks_in_info for game in self._games]
         if len(set(found)) > 1:
             raise BadValue("action masks unlike the others'", "Give masks in all or none.", found.index(not found[0]))
-        return found[0]
+        self.masked = found[0]
+        return step
 
-    def play(self, moves: Sequence[Move]) -> list[list[Turn]]:
-        if all(isinstance(move, Reset) for move in moves):
-            self._lease.take_turn()
-        results: list[list[Turn]] = []
-        try:
-            for game, move in zip(self._games, moves):
-                results.append(game.reset(move.seed) if isinstance(move, Reset) else game.step(move))
-        except BadValue as error:
-            error.row = len(results)
-            raise
-        return results
+    def step(self, actions: np.ndarray) -> TimeStep:
+        if self._lease.disturbed:
+            return self._start_over()
+        moves: list[dict[int, object]] = [{} for _ in self._games]
+        for (game, turn), action in zip(self._rows, actions):
+            if not turn.ended:
+                moves[game][turn.player] = action
+        self._seeds = [seed if move else seed + self.seed_stride for seed, move in zip(self._seeds, moves)]
+        return self._play(moves, self._seeds if self.seed_stride else [None] * self.num_envs)
 
     def run_calls(self, calls: Sequence[EnvCall]) -> list[object]:
-        return run_here(self._envs, calls)
+        return run_here(self.envs, calls)
 
-    def was_disturbed(self) -> bool:
-        return self._lease.disturbed
-
-    def close(self) -> None:
-        self._lease.release()
-        close_unleased(self._owned)
+    def _play(self, moves: Sequence[dict[int, object]], seeds: Sequence[int | None]) -> TimeStep:
+        self._rows: list[tuple[int, Turn]] = []
+        valid = []
+        for number, (game, move, seed) in enumerate(zip(self._games, moves, seeds)):
+            game.acted = game.acted | move.keys() if move else set()
+            try:
+                turns = game.step(move) if move else game.reset(seed)
+            except BadValue as error:
+                error.row = number
+                raise
+            self._rows += [(number, turn) for turn in turns]
+            valid += [turn.player in game.acted for turn in turns]
+            game.acted -= {turn.player for turn in turns}
+        turns = [turn for _, turn in self._rows]
+        return TimeStep(
+            observation=[turn.observation for turn in turns],
+            reward=np.array([turn.reward for turn in turns]),
+            ends=[End(row, t.terminated, t.observation, t.info) for row, t in enumerate(turns) if t.ended],
+            info=[turn.info for turn in turns].__getitem__,
+            valid=np.array(valid, bool),
+            ids=np.array([number * len(self.roster.names) + turn.player for number, turn in self._rows], int),
+            starts=[number for number, move in enumerate(moves) if not move],
+            central=[turn.central for turn in turns] if self.use_central else (),
+        )
 
 
 def as_game(env: object, roster: Roster) -> Game:

@@ -68,8 +68,8 @@ class ParallelGame(Game):
     def _with_central(self, turns: list[Turn], observations: ByName) -> list[Turn]:
         if not self.rules.central or all(turn.terminated for turn in turns):
             return turns
-        views = self.central.read(observations.get)
-        return [turn._replace(central=views[turn.player]) for turn in turns]
+        views = self.central.read(observations.get, [turn.player for turn in turns])
+        return [turn._replace(central=view) for turn, view in zip(turns, views)]
 
 
 def _dicts(result: object, method: str, names: tuple[str, ...]) -> tuple[ByName, ...]:

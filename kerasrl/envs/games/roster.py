@@ -20,7 +20,7 @@ class Roster(NamedTuple):
     """Elsewhere a player is known by its position here."""
 
     names: list[Hashable]
-    interfaces: list[Spec]
+    specs: list[Spec]
 
     @classmethod
     def of(cls, env: Any) -> "Roster":
@@ -30,15 +30,15 @@ class Roster(NamedTuple):
             )
         if len(set(map(str, names))) < len(names):
             raise ValueError(f"Expected a name of its own for each of `possible_agents`. Received: {names}.")
-        interfaces = []
+        specs = []
         for name in names:
             observations = as_gymnasium(f"observation_space({name!r})", env.observation_space(name))
-            interfaces.append(Spec(observations, as_gymnasium(f"action_space({name!r})", env.action_space(name))))
-        return cls(names, interfaces)
+            specs.append(Spec(observations, as_gymnasium(f"action_space({name!r})", env.action_space(name))))
+        return cls(names, specs)
 
     def are_alike(self, players: Sequence[int]) -> bool:
         """Whether one policy can play all of these."""
-        first, *others = (self.interfaces[player] for player in players)
+        first, *others = (self.specs[player] for player in players)
         return all(first.observations.matches(o.observations) and first.has_actions_of(o) for o in others)
 
     def fitting_team(self) -> str:

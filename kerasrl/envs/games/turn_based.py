@@ -91,5 +91,6 @@ class TurnBasedGame(Game):
     def _with_central(self, turn: Turn) -> Turn:
         if not self.rules.central or turn.terminated:
             return turn
-        views = self.central.read(lambda name: self.env.observe(name) if name in self.env.agents else None)
-        return turn._replace(central=views[turn.player])
+        env = self.env
+        (view,) = self.central.read(lambda name: env.observe(name) if name in env.agents else None, [turn.player])
+        return turn._replace(central=view)

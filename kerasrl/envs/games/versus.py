@@ -12,13 +12,14 @@ from kerasrl import _checks
 from kerasrl._types import Nest
 from kerasrl.envs.environment import is_instance
 from kerasrl.envs.games.game import Game, Turn
-from kerasrl.envs.games.game_pool import Games, as_game
+from kerasrl.envs.games.game_pool import as_game
 from kerasrl.envs.games.opponents import is_agent, opponent_for
 from kerasrl.envs.games.roster import Roster, is_game
+from kerasrl.envs.pool import Pool, TimeStep
 
 OUTCOME_KEYS = ("win_rate", "loss_rate")
-# The open games that were made from each `Versus`. They keep the opponent that they started with.
-IN_PLAY: "weakref.WeakKeyDictionary[Games, Versus]" = weakref.WeakKeyDictionary()
+# Pools that were opened from a `Versus`. They keep the opponent that they started with.
+IN_PLAY: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Versus(gymnasium.Env):
 
     Args:
         game: A Parallel or AEC environment, or a function that makes one, which `num_envs` and `workers` need.
+            Or a `RayVectorEnv` of them.
         opponent: "random", a function of `(observation, action_mask)`, an agent, or a `SelfPlay`.
     """
 
@@ -64,7 +66,7 @@ class Versus(gymnasium.Env):
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("game", "opponent"):
-            if any(versus is self for versus in IN_PLAY.values()) or (name == "game" and "_game" in vars(self)):
+            if any(pool.versus is self for pool in IN_PLAY) or (name == "game" and "_game" in vars(self)):
                 raise AttributeError(
                     f"The `{name}` of a `Versus` cannot change while it is being played. Call `fit` again with a new "
                     "`Versus`, or pass an opponent function that chooses among several."
@@ -76,11 +78,11 @@ class Versus(gymnasium.Env):
 
     @functools.cached_property
     def observation_space(self) -> gymnasium.Space:  # type: ignore[override]
-        return self._game.roster.interfaces[0].observations.space
+        return self._game.roster.specs[0].observations.space
 
     @functools.cached_property
     def action_space(self) -> gymnasium.Space:  # type: ignore[override]
-        return self._game.roster.interfaces[0].actions.space
+        return self._game.roster.specs[0].actions.space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, dict[str, Any]]:
         """An even seed takes the first seat, and an odd one the second."""
@@ -88,7 +90,7 @@ class Versus(gymnasium.Env):
             raise ValueError("`SelfPlay` needs the learner, so pass this `Versus` to `fit` as it is, with no wrapper.")
         super().reset(seed=seed)
         self._seat = 1 - self._seat if seed is None else seed % 2
-        self._chooser = opponent_for(self.opponent, self._game.roster.interfaces[0], self.np_random)
+        self._chooser = opponent_for(self.opponent, self._game.roster.specs[0], self.np_random)
         self._returns = [0.0, 0.0]
         turn = self._until_our_turn(self._game.reset(seed))
         # A game that ends before our first move has no step to show.
@@ -126,21 +128,23 @@ class Versus(gymnasium.Env):
                 if turn.player == self._seat:
                     ours = turn
                 elif not turn.ended:
-                    action = self._chooser.choose(turn.frame, np.zeros(1, int))[0]
+                    step = TimeStep(turn.observation, np.array([turn.reward]), (), lambda _: {}, ids=np.zeros(1, int))
+                    self._chooser.hear(step)
+                    action = self._chooser.choose(step)[0]
                     self._actions[turn.player] = action.item() if isinstance(action, np.generic) else action
             if not self._actions or (ours is not None and not ours.ended):
                 return ours
             turns = self._game.step(self._actions)
 
     def _shown(self, turn: Turn) -> tuple[Nest, dict[str, Any]]:
-        interface = self._game.roster.interfaces[0]
-        leaves = [value.astype(leaf.space.dtype) for leaf, value in zip(interface.leaves, turn.frame.at(0).leaves)]
-        mask = {} if turn.frame.mask is None else {"action_mask": turn.frame.mask[0].astype(np.int8)}
-        return interface.observations.nest(leaves), {**turn.info, **mask}
+        spec = self._game.roster.specs[0]
+        leaves = [value.astype(leaf.space.dtype) for leaf, value in zip(spec.leaves, turn.observation.at(0).leaves)]
+        mask = {} if turn.observation.mask is None else {"action_mask": turn.observation.mask[0].astype(np.int8)}
+        return spec.observations.nest(leaves), {**turn.info, **mask}
 
 
 def _check_game(game: object) -> None:
-    if not (is_game(game) or (callable(game) and not is_instance(game))):
+    if not (is_game(game) or hasattr(game, "lend") or (callable(game) and not is_instance(game))):
         raise TypeError(f"Expected `game` to be like `connect_four_v3.env`. Received: {game!r:.200}.")
 
 

@@ -38,22 +38,22 @@ def _contents(env: object) -> dict[str, object]:
 
 
 def _play(simulator: Simulator) -> list[np.ndarray]:
-    interface = simulator.interface
+    spec = simulator.spec
     simulator.seeds.state.assign([0, 0])
     start = simulator.start()
     _check_observation(simulator, start)
-    mask = None if start.frame.mask is None else ops.convert_to_numpy(start.frame.mask)
-    action = interface.actions.to_env(interface.actions.random(np.random.default_rng(0), simulator.size, mask))
-    following, outcome = simulator.advance(start, narrowed(interface.actions.stack(action)))
+    mask = None if start.observation.mask is None else ops.convert_to_numpy(start.observation.mask)
+    action = spec.actions.to_env(spec.actions.random(np.random.default_rng(0), simulator.size, mask))
+    following, outcome = simulator.advance(start, narrowed(spec.actions.stack(action)))
     _check_observation(simulator, following, ~ops.convert_to_numpy(outcome.ended))
     parts = keras.tree.flatten((start, following, outcome))
     return [ops.convert_to_numpy(part) for part in parts if part is not None]
 
 
 def _check_observation(simulator: Simulator, episodes: Episodes, live: np.ndarray | bool = True) -> None:
-    interface = simulator.interface
-    values = interface.observations.flatten(simulator.raw_observation(episodes))
-    for leaf, value in zip(interface.leaves, values):
+    spec = simulator.spec
+    values = spec.observations.flatten(simulator.raw_observation(episodes))
+    for leaf, value in zip(spec.leaves, values):
         array = leaf.convert(ops.convert_to_numpy(value), (simulator.size,))
         leaf.check(array)
         if leaf.is_box:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from kerasrl import backend
 from kerasrl._types import Nest, Tensor
-from kerasrl.envs.tensor_env import TensorEnv, jax_kind
+from kerasrl.envs.environment import jax_kind
 
 # The library does their jobs, and they would lose the final observation.
 _BRAX_TRAINING_WRAPPERS = ("AutoResetWrapper", "VmapWrapper", "EpisodeWrapper")
@@ -26,8 +26,12 @@ class _Result(NamedTuple):
     info: Mapping[str, Nest]
 
 
-class JaxEnv(TensorEnv):
+class JaxEnv:
     """Runs an environment that is written for one copy on many. Its state says when it truncates an episode."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    max_episode_steps: int | None = None
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -198,8 +202,9 @@ class _Brax(JaxEnv):
         return _Result(state, state.obs, state.reward, state.done, False, dict(state.metrics))
 
 
-def as_tensor_env(env: object, max_steps: int | None) -> TensorEnv:
-    if isinstance(env, TensorEnv):
+def as_tensor_env(env: object, max_steps: int | None) -> Any:
+    """A `TensorEnv` as it is, and the other kinds with the same methods."""
+    if isinstance(env, JaxEnv) or hasattr(env, "as_gymnasium"):
         return env
     kind = jax_kind(env)
     if keras.backend.backend() != "jax":

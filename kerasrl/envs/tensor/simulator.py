@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -13,7 +13,6 @@ from kerasrl._types import Nest, Tensor
 from kerasrl.backend.programs import Program, program_of
 from kerasrl.envs.masks import refuse_unread_mask
 from kerasrl.envs.tensor.jax_envs import JaxEnv
-from kerasrl.envs.tensor_env import TensorEnv
 from kerasrl.spaces.observations import Leaf, Observation
 from kerasrl.spaces.spec import Spec
 
@@ -27,13 +26,13 @@ class Episodes(NamedTuple):
 
     state: tuple[Tensor, ...]
     elapsed: Tensor
-    frame: Observation
+    observation: Observation
 
 
 class Outcome(NamedTuple):
-    """What a step did. `frame` is what it led to, before any reset."""
+    """What a step did. `observation` is what it led to, before any reset."""
 
-    frame: Observation
+    observation: Observation
     reward: Tensor
     terminated: Tensor
     ended: Tensor
@@ -48,20 +47,20 @@ class Simulator:
         variables: All that its methods can read or change, once `trace` has found them.
     """
 
-    def __init__(self, env: TensorEnv, interface: Spec, size: int, max_steps: int | None, use_masks: bool) -> None:
-        self.env, self.interface, self.size, self.max_steps = env, interface, size, max_steps
+    def __init__(self, env: Any, spec: Spec, size: int, max_steps: int | None, use_masks: bool) -> None:
+        self.env, self.spec, self.size, self.max_steps = env, spec, size, max_steps
         in_method = callable(getattr(env, "action_mask", None))
-        if in_method and not interface.actions.sizes:
-            raise ValueError(f"`action_mask` applies to discrete actions. Received: {interface.actions.space}.")
-        self.masked = use_masks and interface.actions.mask_width > 0 and (in_method or interface.mask_leaf is not None)
+        if in_method and not spec.actions.sizes:
+            raise ValueError(f"`action_mask` applies to discrete actions. Received: {spec.actions.space}.")
+        self.masked = use_masks and spec.actions.mask_width > 0 and (in_method or spec.mask_leaf is not None)
         self.seeds = keras.random.SeedGenerator(0)
         self.variables = [self.seeds.state]
-        self._unmasked = use_masks and interface.actions.mask_width > 0 and not self.masked
+        self._unmasked = use_masks and spec.actions.mask_width > 0 and not self.masked
         self._structure: Nest = None
 
     def trace(self) -> Program:
         """What a reset and a step compile to as the environment is now."""
-        actions = self.interface.actions
+        actions = self.spec.actions
         example = narrowed(actions.stack(actions.to_env(np.zeros((self.size, *actions.shape), actions.dtype))))
 
         def play(action: Nest) -> list[Tensor]:
@@ -93,7 +92,7 @@ class Simulator:
 
     def _typed(self, action: Nest) -> Nest:
         """With int32 for each part that is whole, and float32 for the others."""
-        actions = self.interface.actions
+        actions = self.spec.actions
         values = {
             path: ops.cast(value, "float32" if actions.leaves[path].space.dtype.kind == "f" else "int32")
             for path, value in actions.flatten(action).items()
@@ -123,7 +122,7 @@ class Simulator:
             raise ValueError('A TensorEnv gives masks from a method `action_mask(state)`, not in info["action_mask"].')
         if self._unmasked:
             given = self.env.env if isinstance(self.env, JaxEnv) else self.env
-            refuse_unread_mask(given, info, self.interface, self.size)
+            refuse_unread_mask(given, info, self.spec, self.size)
         return Episodes(state, elapsed, frame), Outcome(frame, reward, terminated, ended, info)
 
     def convert(self, leaf: Leaf, value: Tensor) -> Tensor:
@@ -147,21 +146,21 @@ class Simulator:
             return self.env.observe(self._nested(episodes.state))
 
     def _observe(self, state: tuple[Tensor, ...]) -> Observation:
-        interface = self.interface
+        spec = self.spec
         with self._running("observe"):
             observation = self.env.observe(self._nested(state))
-        leaves = tuple(map(self.convert, interface.leaves, interface.observations.flatten(observation)))
+        leaves = tuple(map(self.convert, spec.leaves, spec.observations.flatten(observation)))
         if not self.masked:
             return Observation(leaves)
-        if interface.mask_leaf is not None:
-            mask = leaves[interface.mask_leaf]
+        if spec.mask_leaf is not None:
+            mask = leaves[spec.mask_leaf]
         else:
             with self._running("action_mask"):
                 mask = self._rows("the action mask", self.env.action_mask(self._nested(state)))  # type: ignore[attr-defined]
-        if not interface.actions.is_mask_shape(tuple(mask.shape[1:])):
+        if not spec.actions.is_mask_shape(tuple(mask.shape[1:])):
             raise ValueError(
-                f"Expected the action mask to have the shape {(self.size, interface.actions.mask_width)}: a flag for "
-                f"each choice of {interface.actions.space}. Received: {tuple(mask.shape)}."
+                f"Expected the action mask to have the shape {(self.size, spec.actions.mask_width)}: a flag for "
+                f"each choice of {spec.actions.space}. Received: {tuple(mask.shape)}."
             )
         return Observation(leaves, ops.reshape(ops.cast(mask, "bool"), (self.size, -1)))
 

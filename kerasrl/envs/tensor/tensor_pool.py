@@ -15,7 +15,6 @@ from kerasrl.envs.tensor.dry_run import dry_run
 from kerasrl.envs.tensor.jax_envs import JaxEnv, as_tensor_env
 from kerasrl.envs.tensor.simulator import Episodes, Outcome, Simulator, narrowed
 from kerasrl.spaces.config import as_gymnasium
-from kerasrl.spaces.observations import Observation
 from kerasrl.spaces.spec import Spec, as_rewards
 
 _COMPILED_AS_IT_IS = "An environment of another library is compiled as it is. Change it between two `fit`s."
@@ -41,7 +40,7 @@ class TensorPool(Pool):
     def __init__(self, env: object, num_envs: int, max_steps: int | None, restarts: bool = True) -> None:
         self.env, self.num_envs = as_tensor_env(env, max_steps), num_envs
         self._given, self._max_steps, self._restarts = env, max_steps, restarts
-        self.interface = self._read_interface()
+        self.spec = self._read_spec()
         # What the simulator was made from.
         self._program: object = None
         self._attributes: dict[str, object] | None = None
@@ -57,13 +56,13 @@ class TensorPool(Pool):
             self._attributes = None
         return run_here([self._given], calls)
 
-    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> Observation:
+    def reset(self, seed: int, later_seeds: Iterable[int] | None = None) -> TimeStep:
         self.follow_edits(retrace=True)
         self.simulator.seeds.state.assign([seed % 2**31, 0])
         running = Running(self.simulator.start(), self.simulator.seeds.state)
         self.running: Running = keras.tree.map_structure(_to_array, running)
-        self.interface.check(self.running.episodes.frame)
-        return self.running.episodes.frame
+        self.spec.check(self.running.episodes.observation)
+        return TimeStep.first(self.running.episodes.observation)
 
     def follow_edits(self, retrace: bool = False) -> None:
         """Makes a new simulator if the environment now compiles to another program."""
@@ -73,9 +72,9 @@ class TensorPool(Pool):
             raise ValueError(_COMPILED_AS_IT_IS)
         if not (assigned or retrace):
             return
-        self.interface.require_match(self._read_interface(), "the edited environment")
+        self.spec.require_match(self._read_spec(), "the edited environment")
         limit = _checks.optional(_checks.count)("max_episode_steps", self._max_steps or self.env.max_episode_steps)
-        simulator = Simulator(self.env, self.interface, self.num_envs, limit, self.use_masks)
+        simulator = Simulator(self.env, self.spec, self.num_envs, limit, self.use_masks)
         if assigned and not is_foreign:
             dry_run(simulator)
         program = (simulator.masked, None if is_foreign else simulator.trace())
@@ -89,26 +88,26 @@ class TensorPool(Pool):
     def trace(self) -> None:
         """Finds what cannot be compiled, without taking a step."""
         self.reset(0)
-        actions = self.interface.actions
-        action = self.interface.actions.to_env(np.zeros((self.num_envs, *actions.shape), actions.dtype))
+        actions = self.spec.actions
+        action = self.spec.actions.to_env(np.zeros((self.num_envs, *actions.shape), actions.dtype))
         self._function.trace((self.running, narrowed(actions.stack(action))))
 
     def step(self, actions: np.ndarray) -> TimeStep:
         outcome: Outcome
-        self.running, outcome = self._function((self.running, narrowed(self.interface.actions.stack(actions))))
-        frame = self.running.episodes.frame
-        self.interface.check(outcome.frame, ~outcome.ended)
+        self.running, outcome = self._function((self.running, narrowed(self.spec.actions.stack(actions))))
+        frame = self.running.episodes.observation
+        self.spec.check(outcome.observation, ~outcome.ended)
 
         def info(row: int) -> dict[str, object]:
             return {key: values[row] for key, values in outcome.info.items()}
 
         rows = np.flatnonzero(outcome.ended).tolist()
-        ends = [End(row, bool(outcome.terminated[row]), outcome.frame.at([row]), info(row)) for row in rows]
+        ends = [End(row, bool(outcome.terminated[row]), outcome.observation.at([row]), info(row)) for row in rows]
         if ends and self._restarts:
-            self.interface.check(frame)
+            self.spec.check(frame)
         return TimeStep(frame, as_rewards(outcome.reward, self.num_envs), ends, info)
 
-    def _read_interface(self) -> Spec:
+    def _read_spec(self) -> Spec:
         names = ("observation_space", "action_space")
         if missing := [name for name in names if getattr(self.env, name, None) is None]:
             raise ValueError(f"{type(self.env).__name__} has no `{missing[0]}`. Give it that of one copy.")
