@@ -34,7 +34,7 @@ plugins:
             docstring_options: {warn_unknown_params: false}
             docstring_section_style: list
 nav:
-  - Start: [index.md, tutorial.md, quickstart.md, agents.md, environments.md, experiments.md]
+  - Start: [index.md, tutorial.md, quickstart.md, agents.md, environments.md, logged-decisions.md, experiments.md]
   - Guides: [logs.md, callbacks.md, networks.md, harder.md, players.md, compiled.md, own-data.md, new-algorithm.md]
   - Shipping and scaling: [saving.md, serving.md, scaling.md, cluster.md]
   - Help: [troubleshooting.md, migration.md, platforms.md]

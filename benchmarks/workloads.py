@@ -74,6 +74,8 @@ def make_kerasrl(work: Workload) -> Runner:
     import kerasrl
 
     options: dict[str, Any] = {"rollout_steps": work.rollout_steps, "seed": 0}
+    # As for the peers.
+    options |= {"normalize_observations": False, "normalize_rewards": False}
     if work.custom:
         roles = {"network": 2} if work.algorithm == "DQN" else {"actor": 2, "critic": 1}
         options |= {role: custom_network(width) for role, width in roles.items()}

@@ -8,6 +8,7 @@ from kerasrl.agents.agent import Agent
 from kerasrl.agents.ddpg import DDPG
 from kerasrl.agents.dqn import DQN
 from kerasrl.agents.impala import IMPALA
+from kerasrl.agents.iql import IQL
 from kerasrl.agents.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from kerasrl.agents.off_policy import OffPolicyAgent
 from kerasrl.agents.on_policy import OnPolicyAgent
@@ -17,6 +18,7 @@ from kerasrl.agents.settings import Scheduled
 from kerasrl.agents.td3 import TD3
 from kerasrl.agents.team import Team
 from kerasrl.envs.games.versus import SelfPlay
+from kerasrl.experience.datasets import Dataset
 from kerasrl.experience.replay import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 from kerasrl.saving.checkpoint import load_agent
 
@@ -27,11 +29,13 @@ __all__ = [
     "DDPG",
     "DQN",
     "IMPALA",
+    "IQL",
     "PPO",
     "SAC",
     "TD3",
     "Agent",
     "BySteps",
+    "Dataset",
     "GaussianNoise",
     "HindsightReplayBuffer",
     "OffPolicyAgent",

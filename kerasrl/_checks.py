@@ -36,7 +36,7 @@ def integer(low: int, high: int | None = None) -> Check:
     def check(name: str, value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"Expected `{name}` to be a whole number. Received: {value!r}.")
-        if high is not None and value > high:
+        if high is not None and not value <= high:
             raise ValueError(f"Expected `{name}` to be at most {high:,}. Received: {value}.")
         if value < low or not (isinstance(value, numbers.Integral) or float(value).is_integer()):
             raise ValueError(f"Expected `{name}` to be a whole number of at least {low}. Received: {value}.")

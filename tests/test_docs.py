@@ -81,7 +81,7 @@ def logged(monkeypatch, tmp_path):
         return history
 
     def quick_evaluate(agent, env, episodes=10, **options):
-        return evaluate(agent, env, min(episodes, 2), **options)
+        return evaluate(agent, env, episodes if isinstance(env, kerasrl.Dataset) else min(episodes, 2), **options)
 
     monkeypatch.setattr(kerasrl.Agent, "compile", quick_compile)
     monkeypatch.setattr(kerasrl.Agent, "fit", quick_fit)

@@ -11,7 +11,7 @@ import pytest
 import kerasrl
 from tests.toys import AGENTS, Steady, fit, reference, small
 
-ALGORITHMS = [f"kerasrl.agents.{name}" for name in ("ppo", "a2c", "impala", "dqn", "ddpg", "td3", "sac")]
+ALGORITHMS = [f"kerasrl.agents.{name}" for name in ("ppo", "a2c", "impala", "dqn", "ddpg", "td3", "sac", "iql")]
 ALGORITHMS += ["kerasrl.compat._learners"]
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -69,7 +69,7 @@ def test_what_an_algorithm_takes_from_its_bases_is_in_the_reference(name):
     module = importlib.import_module(name)
     documented = {path.rpartition(".")[2] for path in reference()}
     # The arguments and attributes in the classes' docstrings.
-    for cls in (kerasrl.Agent, kerasrl.OffPolicyAgent, kerasrl.OnPolicyAgent, *AGENTS):
+    for cls in (kerasrl.Agent, kerasrl.OffPolicyAgent, kerasrl.OnPolicyAgent, kerasrl.IQL, *AGENTS):
         documented |= set(re.findall(r"^ +(\w+)(?: \(.*\))?: ", cls.__doc__, re.MULTILINE))
     taken = set()
     for cls, definition in classes_in(module).items():

@@ -5,6 +5,7 @@ import copy
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
@@ -155,6 +156,8 @@ class Collector:
     def __init__(self, pool: Pool, assignment: Assignment) -> None:
         self.pool, self.assignment = pool, assignment
         self.source: Source = pool
+        self._due: TimeStep | None = None
+        self._shares: Shares = ()
         self.finished: list[Episode] = []
         self.steps, self.episodes, self.env_seconds = 0, 0, 0.0
         self.step_hooks: list[Hook] = []
@@ -208,7 +211,7 @@ class Collector:
             ) from error.__cause__
 
     def _take(self, step: TimeStep, follows_actions: bool = True) -> None:
-        self._due: TimeStep | None = step
+        self._due = step
         self._shares, ended = self.assignment.split(step), []
         for controller, share in self._shares:
             if follows_actions:
@@ -225,7 +228,7 @@ class Collector:
         try:
             controller.chooser.hear(step)
         except BadValue as error:
-            error.row = self.assignment.place(controller, error.row)["environment"]
+            error.row = cast(int, self.assignment.place(controller, error.row)["environment"])
             raise
         if not controller.counts:
             return

@@ -9,19 +9,23 @@ from kerasrl.acting.recorder import Recorder
 from kerasrl.envs.games.opponents import Chooser
 from kerasrl.envs.pool import ALL, Ids, TimeStep
 from kerasrl.experience.past import Weights
+from kerasrl.spaces.actions import Actions
 from kerasrl.spaces.observations import Observation
 
 
 class Explorer(Chooser):
     """Chooses actions for several streams, and keeps each one's recurrent state and drifting noise.
 
+    Args:
+        actions: The environment's, which may know the agent's labels by their positions.
+
     Attributes:
         state: Each stream's recurrent state after its last action, or None.
         recorder: Gets its steps, if it learns from them.
     """
 
-    def __init__(self, policy: Policy, streams: int, rng: np.random.Generator) -> None:
-        self._policy, self._actions, self.rng = policy, policy.spec.actions, rng
+    def __init__(self, policy: Policy, streams: int, rng: np.random.Generator, actions: Actions | None = None) -> None:
+        self._policy, self._actions, self.rng = policy, actions or policy.spec.actions, rng
         self.state = policy.first_state().repeat(streams, axis=0) if policy.spec.state_size else None
         self._drift = np.zeros((streams, self._actions.noise_width), np.float32)
         # None while actions are random.

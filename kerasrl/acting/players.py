@@ -39,7 +39,7 @@ class PlayerAssignment(Assignment):
     def split(self, step: TimeStep) -> Shares:
         for game in step.starts:
             self._lineups[game], self._left[game] = (self._lineups[game] + 1) % len(self._owners), []
-        games, players = np.divmod(step.ids, len(self._names))
+        games, players = np.divmod(np.asarray(step.ids), len(self._names))
         owners, ranks = (table[self._lineups[games], players] for table in (self._owners, self._ranks))
         self._is_due = np.ones(len(games), bool)
         self._is_due[[end.row for end in step.ends]] = False

@@ -46,6 +46,7 @@ class Policy:
 
     Attributes:
         is_warming_up: Whether exploring actions should still be random.
+        explores: False while the agent has learned from logs last. It then takes its best actions, whatever the noise.
     """
 
     def __init__(self, training: Training, clips: bool) -> None:
@@ -53,6 +54,7 @@ class Policy:
         self._scaling, self._clock, self._compiler = training.scaling, training.learner.clock, training.learner.compiler
         self._clips = clips
         self.is_warming_up: Callable[[], bool] = lambda: False
+        self.explores: Callable[[], bool] = lambda: True
 
     # On tensors.
 
@@ -61,7 +63,7 @@ class Policy:
     ) -> Choice:
         """Without noise, the best actions."""
         distribution, next_state = self._distribution(frame, state)
-        action = distribution.mode() if noise is None else distribution.sample(noise)
+        action = distribution.mode() if noise is None or not self.explores() else distribution.sample(noise)
         if noise is not None and self._clips:
             action = ops.clip(action, -1.0, 1.0)
         log_prob = distribution.log_prob(action) if with_log_prob else None
@@ -86,7 +88,10 @@ class Policy:
         return values if legal is None else ops.where(legal, values, -np.inf)
 
     def probabilities(self, frame: Observation, state: Tensor | None) -> Tensor:
-        return self._distribution(frame, state)[0].probabilities()
+        distribution = self._distribution(frame, state)[0]
+        if self.explores() or not self.spec.actions.single:
+            return distribution.probabilities()
+        return ops.one_hot(distribution.mode(), self.spec.actions.width, dtype="float32")
 
     # On arrays.
 

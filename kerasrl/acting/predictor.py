@@ -146,6 +146,8 @@ class Predictor:
 
     def _batch_frame(self, observations: Nest, mask: object) -> Observation:
         layout = self._spec.observations
+        if (columns := layout.leaves[0].columns) is not None and columns is layout.space:
+            observations = columns.read(observations)
         if isinstance(observations, list | tuple) and _lists_samples(observations, layout):
             observations = layout.nest(list(zip(*map(layout.flatten, observations))))
         first = layout.flatten(observations)[0]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from kerasrl.envs.pool import ALL, Ids, TimeStep
+from kerasrl.experience.limits import require_rollout_memory
 from kerasrl.experience.trajectory import Trajectory, new_streams, unrolls
 from kerasrl.spaces.extras import CENTRAL, NEXT_CENTRAL
 from kerasrl.spaces.observations import BadValue
@@ -115,6 +116,7 @@ class Recorder:
 
     def example(self) -> Trajectory:
         """Zeros like what `take` gives."""
+        require_rollout_memory(self._spec, math.prod(self.shape))
         steps = Trajectory.zeros(self._spec, self.shape, self._masked, self._in_unrolls)
         steps.stream.flat = self._ids
         return steps

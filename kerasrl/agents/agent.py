@@ -229,8 +229,9 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
         """Trains the policy to take demonstrated actions, and adapts the normaliser to their observations.
 
         Args:
-            demonstrations: A Minari dataset, or a dict of raw arrays with a row for each step: `observation`,
-                `action`, and any `action_mask`. A recurrent agent needs `terminated` or `truncated` too.
+            demonstrations: A `Dataset`, a Minari dataset, or a dict of raw arrays with a row for each step:
+                `observation`, `action`, and any `action_mask`. A recurrent agent needs `terminated` or
+                `truncated` too.
             epochs: Passes over them.
             validation_split: The share of the last rows that only measure `val_loss`.
             callbacks: Keras callbacks.

@@ -22,6 +22,7 @@ from kerasrl.agents.saveable import Saveable
 from kerasrl.backend import private
 from kerasrl.backend.private_layers import replace_layers
 from kerasrl.envs.access import Access
+from kerasrl.experience.datasets import Dataset
 from kerasrl.experience.past import PastSelves
 from kerasrl.experience.replay import ReplayBuffer
 from kerasrl.fitting.parts import Parts
@@ -128,8 +129,12 @@ class Building(Saveable):
             return parts
 
     def _build_for_dataset(self, data: Any) -> None:
-        """A Minari dataset declares its spaces."""
-        if hasattr(data, "iterate_episodes"):
+        """A `Dataset` is brought into any spaces that the agent has. A Minari dataset must have the same."""
+        if isinstance(data, Dataset) and self._parts is None:
+            given = zip((self.observation_space, self.action_space), (data.observation_space, data.action_space))
+            observations, actions = (theirs if ours is None else ours for ours, theirs in given)
+            self._build_for(Spec(observations, actions), "the dataset")
+        elif hasattr(data, "iterate_episodes"):
             names = ("observation_space", "action_space")
             self._build_for(Spec(*(as_gymnasium(name, getattr(data, name)) for name in names)), "the dataset")
 
@@ -315,3 +320,7 @@ class AgentMember:
 
     def build_for(self, theirs: Spec, source: str) -> Parts:
         return self.agent._build_for(theirs, source)
+
+    def build_for_dataset(self, dataset: Dataset) -> Parts:
+        self.agent._build_for_dataset(dataset)
+        return self.agent._built_parts()

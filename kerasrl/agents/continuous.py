@@ -1,20 +1,23 @@
 """What DDPG, TD3 and SAC share: an actor for Box actions, and critics of observation and action."""
 
+import math
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasrl import backend
+from kerasrl import _checks, backend
 from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.off_policy import OffPolicyAgent
-from kerasrl.agents.settings import refuse_beside, takes_every_setting
+from kerasrl.agents.settings import Setting, refuse_beside, takes_every_setting
 from kerasrl.learning.optimizers import Plan
 from kerasrl.networks.outputs import flat, require_free, require_width
 from kerasrl.networks.replica import Replica
-from kerasrl.ops import Distribution
+from kerasrl.ops import Distribution, weighted_mean
 from kerasrl.spaces.actions import Actions
+
+_CLONING_ON_LOGS = 0.4
 
 
 class ContinuousAgent(OffPolicyAgent):
@@ -22,9 +25,19 @@ class ContinuousAgent(OffPolicyAgent):
     has_twin_critic = True
     """Whether there are two critics."""
 
+    cloning_weight = Setting(_checks.optional(_checks.non_negative))
+
     @takes_every_setting
-    def __init__(self, *, actor: keras.Model | None = None, critic: keras.Model | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        actor: keras.Model | None = None,
+        critic: keras.Model | None = None,
+        cloning_weight: float | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**{"rollout_steps": 8, **kwargs})
+        self.cloning_weight = cloning_weight
         self.accept_network("actor", actor)
         self.accept_network("critic", critic, takes_action=True)
         if actor is not None and critic is not None:
@@ -96,6 +109,19 @@ class ContinuousAgent(OffPolicyAgent):
 
         loss, value = self.minimize(self.critic_optimizer, self._critic_variables(), critic_loss, has_aux=True)
         return {"critic_loss": loss, "q_value": ops.mean(value), "priority": ops.abs(target - value)}
+
+    def actor_objective(self, data: Batch, value: Tensor, action: Tensor, logged: Tensor) -> Tensor:
+        """The actor's loss, from its actions' values, those actions, and the ones in `data`, both in [-1, 1] units."""
+        weight = _CLONING_ON_LOGS * self.is_offline if self.cloning_weight is None else self.cloning_weight
+        if not weight:
+            return -weighted_mean(value, data["weight"])
+        # Values are scaled to size 1, so that one weight suits rewards of any size.
+        value /= ops.stop_gradient(weighted_mean(ops.abs(value), ops.sign(data["weight"]))) + 1e-8
+        offset = action - logged
+        if self.cloning_weight is None:
+            # As for actions that fill the Box, however narrow the logged ones are.
+            offset /= math.sqrt(3) * ops.stop_gradient(ops.std(logged, axis=0) + 1e-3)
+        return weighted_mean(weight * ops.mean(ops.square(offset), axis=1) - value, data["weight"])
 
     def _critic_variables(self) -> list[keras.Variable]:
         return [

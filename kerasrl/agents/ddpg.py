@@ -12,7 +12,7 @@ from kerasrl.agents.continuous import ContinuousAgent
 from kerasrl.agents.noise import GaussianNoise
 from kerasrl.agents.settings import Live, takes_every_setting
 from kerasrl.networks.outputs import Range, flat, require_width
-from kerasrl.ops import Normal, weighted_mean
+from kerasrl.ops import Normal
 
 
 @keras.saving.register_keras_serializable("kerasrl")
@@ -32,6 +32,8 @@ class DDPG(ContinuousAgent):
             onto the Box, and a linear output is squashed by tanh.
         critic (keras.Model | None): From `[observation, action]` to a value, with the action in the actor's range.
         noise: A `GaussianNoise` or an `OrnsteinUhlenbeckNoise`. By default `GaussianNoise(0.1)`.
+        cloning_weight (float | None): Keeps the actor near the data's actions (Fujimoto and Gu, arXiv:2106.06860).
+            None is 0 in live play. On logs it is the paper's 0.4, and more where their actions vary little.
         **kwargs: See `OffPolicyAgent`.
 
     Attributes:
@@ -78,7 +80,7 @@ class DDPG(ContinuousAgent):
     def train_step(self, data: Batch) -> Logs:
         next_action = self.action_by(self.target_actor, data["next_observation"])
         logs = self.fit_critics(data, self.lowest_value(data["next_observation"], next_action, target=True))
-        actor_loss = self.minimize(self.actor_optimizer, self.actor_only_variables(), lambda: self._actor_loss(data))
+        actor_loss = self.minimize(self.actor_optimizer, self.actor_only_variables(), lambda: self.policy_loss(data))
         self.update_targets()
         return {"loss": logs["critic_loss"] + actor_loss, "actor_loss": actor_loss, **logs}
 
@@ -97,6 +99,8 @@ class DDPG(ContinuousAgent):
     def _read_range(self) -> Range:
         return Range.of(-1, 1, self.action_layout.width) if self._has_default_actor else self.output_range("actor")
 
-    def _actor_loss(self, data: Batch) -> Tensor:
-        action = self.action_by(self.actor, data["observation"], training=True)
-        return -weighted_mean(self.value_by(self.critic, data["observation"], action), data["weight"])
+    def policy_loss(self, data: Batch) -> Tensor:
+        """What the actor minimises."""
+        action, units = self.action_by(self.actor, data["observation"], training=True), self.actor_range()
+        value = self.value_by(self.critic, data["observation"], action)
+        return self.actor_objective(data, value, units.to_unit(action), units.to_unit(data["action"]))

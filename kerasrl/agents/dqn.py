@@ -32,6 +32,7 @@ from kerasrl.spaces.actions import Actions
 _MAX_COMBINATIONS = 1024
 _MARGIN = 0.8
 _LAST_EPSILON = 0.05
+_PUSH_ON_LOGS = 0.005
 
 
 @keras.saving.register_keras_serializable("kerasrl")
@@ -50,13 +51,14 @@ class DQN(OffPolicyAgent):
         network: From the observation to one value for each action. For MultiDiscrete and MultiBinary
             actions, one for each combination, in row-major order.
         epsilon: The probability of a random action. A number or a schedule. By default it falls from 1
-            to 0.05 over 20,000 steps, and after `imitate` it is 0.05 at once.
+            to 0.05 over 20,000 steps, and after `imitate` or logs it is 0.05 at once.
         double: Lets the online network choose the action that the target network values, which curbs
             overestimation.
         dueling: Splits the default head into a state's value and each action's advantage.
         quantiles: Learns this many quantiles of each return, shifted so that their mean is the return's.
         conservative_weight: For learning from logged data: pushes down the values of actions that the
-            data does not hold (CQL; Kumar et al., arXiv:2006.04779). 1 is a good start.
+            data does not hold (CQL; Kumar et al., arXiv:2006.04779). None is a light push on logs, and
+            none in live play. A number counts in the rewards' own units.
         **kwargs: See `OffPolicyAgent`.
 
     Attributes:
@@ -64,13 +66,14 @@ class DQN(OffPolicyAgent):
     """
 
     default_hidden_units = (256, 256)
+    default_n_step = 3
     _has_users_network = False
 
     epsilon = Scheduled(_checks.fraction)
     double = Setting(_checks.flag)
     dueling = Setting(_checks.flag, fixed=True)
     quantiles = Setting(_checks.optional(_checks.integer(2, 4096)), fixed=True)
-    conservative_weight = Setting(_checks.non_negative)
+    conservative_weight = Setting(_checks.optional(_checks.non_negative))
 
     @takes_every_setting
     def __init__(
@@ -81,10 +84,10 @@ class DQN(OffPolicyAgent):
         double: bool = True,
         dueling: bool = False,
         quantiles: int | None = None,
-        conservative_weight: float = 0.0,
+        conservative_weight: float | None = None,
         **kwargs: Any,
     ) -> None:
-        defaults = {"rollout_steps": 64, "updates_per_step": 0.25, "n_step": 3}
+        defaults = {"rollout_steps": 64, "updates_per_step": 0.25}
         defaults["batch_size"] = 256 if kwargs.get("recurrent_units") else 64
         super().__init__(**{**defaults, "target_update_period": 100, "target_update_rate": 1.0, **kwargs})
         self.accept_network("network", network)
@@ -97,19 +100,23 @@ class DQN(OffPolicyAgent):
 
     @property
     def needs_reward_units(self) -> bool:
-        return super().needs_reward_units or self.conservative_weight > 0
+        return super().needs_reward_units or bool(self.conservative_weight)
 
     @functools.wraps(OffPolicyAgent.imitate)
     def imitate(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         before = vars(self)["epsilon"]
-        if type(before) is PolynomialDecay and before.get_config() == _default_epsilon().get_config():
-            # Or training would start with random actions, and not from what was learned here.
-            self.epsilon = _LAST_EPSILON
+        self.prepare_for_logs()
         try:
             return super().imitate(*args, **kwargs)
         except Exception:
             self.epsilon = before
             raise
+
+    def prepare_for_logs(self) -> None:
+        epsilon = vars(self)["epsilon"]
+        if type(epsilon) is PolynomialDecay and epsilon.get_config() == _default_epsilon().get_config():
+            # Or live play would start with random actions, and not from what was learned here.
+            self.epsilon = _LAST_EPSILON
 
     def build_networks(self) -> None:
         count = math.prod(self.action_layout.sizes)
@@ -177,10 +184,11 @@ class DQN(OffPolicyAgent):
             loss = weighted_mean(losses + self.quantiles * _half_square(target - taken), data["weight"])
         else:
             loss = self.value_loss(target, taken, data["weight"], _half_square)
-        if self.conservative_weight:
+        push = _PUSH_ON_LOGS * self.is_offline if self.conservative_weight is None else self.conservative_weight
+        if push:
             policy = self._greedy(returns, data.get("action_mask"))
             surprise = -Categorical(policy.values, policy.legal).log_prob(self._combination(data["action"]))
-            loss += self.conservative_weight * weighted_mean(surprise, data["weight"])
+            loss += push * weighted_mean(surprise, data["weight"])
         return loss, {"q_value": ops.mean(taken), "priority": ops.abs(target - taken)}
 
     def _returns(self, network: keras.Model, observation: Nest, training: bool = False) -> Tensor:

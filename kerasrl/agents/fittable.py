@@ -8,7 +8,8 @@ import keras
 
 from kerasrl.agents.saveable import SaveableModel
 from kerasrl.envs.access import Access
-from kerasrl.fitting.evaluation import evaluate
+from kerasrl.experience.datasets import Dataset
+from kerasrl.fitting.evaluation import estimate, evaluate
 from kerasrl.fitting.fit import FitOptions, open_fit
 from kerasrl.fitting.parts import Members
 from kerasrl.fitting.scoring import EvaluateOptions
@@ -29,6 +30,8 @@ class FittableModel(SaveableModel):
         workers: int = 0,
         max_episode_steps: int | None = None,
         validation_env: object = None,
+        validation_data: Dataset | None = None,
+        validation_split: float = 0.0,
         validation_episodes: int = 10,
         validation_freq: int | Sequence[int] = 1,
         info_keys: Sequence[str] | Mapping[str, str] = (),
@@ -42,17 +45,19 @@ class FittableModel(SaveableModel):
 
         Args:
             env: A Gymnasium id, `Env` or `VectorEnv`, any object with `reset` and `step`, a PettingZoo
-                game, or a function that makes one. None learns from the replay alone, and then steps
-                count updates.
+                game, or a function that makes one. An off-policy agent also takes a `Dataset`, or None for its
+                replay alone, and then steps count updates.
             steps: This call's environment steps, summed over environments.
             epochs: By default 10. Any two of `steps`, `epochs` and `steps_per_epoch` fix the third.
-            steps_per_epoch: By default 10,000, if `steps` is not given.
+            steps_per_epoch: By default 10,000, if `steps` is not given. For a `Dataset` it follows the size.
             num_envs: Copies to make of an id or a function. By default 1 off-policy and 8 on-policy, and at least
                 `workers`.
             workers: Processes to spread those copies over. With 0 they run in this one.
             max_episode_steps: Truncates longer episodes, in validation too.
             validation_env: Like `env`. The policy is scored on it without exploring. A dict of several, by name,
                 logs `val_<name>_<key>`.
+            validation_data: A `Dataset`, from which the policy's return is estimated as in `evaluate`.
+            validation_split: The share of a `Dataset`'s episodes to hold out for that.
             validation_episodes: Episodes in each validation, with the same seeds each time.
             validation_freq: Validates every so many epochs, or after the listed ones, counted from 1.
             info_keys: Entries of an episode's last `info` to log. Or a dict that says of each whether an episode's
@@ -75,6 +80,8 @@ class FittableModel(SaveableModel):
             workers=workers,
             max_episode_steps=max_episode_steps,
             validation_env=validation_env,
+            validation_data=validation_data,
+            validation_split=validation_split,
             validation_episodes=validation_episodes,
             validation_freq=validation_freq,
             info_keys=info_keys,
@@ -102,12 +109,16 @@ class FittableModel(SaveableModel):
         info_keys: Sequence[str] | Mapping[str, str] = (),
         return_episodes: bool = False,
         seed: int | None = None,
+        confidence: float | None = None,
         callbacks: object = None,
         verbose: int | str = "auto",
     ) -> dict[str, Any]:
         """Plays whole episodes without learning. The arguments that `fit` has too mean the same here.
 
+        Given a `Dataset`, it estimates what that would give. It refuses a policy that the logs do not cover.
+
         Args:
+            confidence: For a `Dataset`: how often its intervals should hold the truth. By default 0.95.
             deterministic: False explores as training now would.
             num_envs: Copies of an id or a function to play side by side. By default 1, or one for each worker.
             seed: Episode `i` has the seed `seed + i`, unless you bring a vector or a `TensorEnv`. None draws one.
@@ -115,8 +126,21 @@ class FittableModel(SaveableModel):
         Returns:
             The means `episode_return`, `episode_length`, `reward_per_step` and each of `info_keys`, and
             `episode_return_std`. With `return_episodes`, also the lists `episode_returns` and
-            `episode_lengths`.
+            `episode_lengths`. For a `Dataset`: `episode_return` and its `gain` over `logged_return`, each with a
+            `_low` and a `_high`, and `coverage`, the share of the policy's decisions that the logs support.
         """
+        if isinstance(env, Dataset):
+            if (
+                episodes != 10
+                or not deterministic
+                or any([num_envs, workers, max_episode_steps, info_keys, return_episodes])
+            ):
+                raise ValueError("On a `Dataset`, `evaluate` takes only `confidence`, `callbacks` and `verbose`.")
+            return estimate(
+                self, self._as_members(), env, 0.95 if confidence is None else confidence, callbacks, verbose
+            )
+        if confidence is not None:
+            raise ValueError("`confidence` applies to a `Dataset`. For an environment, pass `return_episodes=True`.")
         options = EvaluateOptions(env, episodes, deterministic, seed, max_episode_steps, num_envs, workers)
         return evaluate(self, self._as_members(), options, info_keys, return_episodes, callbacks, verbose)
 

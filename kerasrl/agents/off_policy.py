@@ -16,7 +16,7 @@ from kerasrl.experience.batches import Horizon, Window
 from kerasrl.experience.replay import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 from kerasrl.learning.logged import read_logged
 from kerasrl.learning.recall import Recall
-from kerasrl.learning.replays import ReplayMemory
+from kerasrl.learning.replays import ReplayMemory, Source
 from kerasrl.learning.updates import Training
 from kerasrl.networks.recurrent import RecurrentEncoder
 from kerasrl.networks.replica import Replica
@@ -44,7 +44,8 @@ class OffPolicyAgent(Agent):
         batch_size: Samples in each update.
         warmup_steps: Steps of random actions before the first update.
         updates_per_step: Updates for each environment step. A fraction carries over.
-        n_step: Rewards to sum before bootstrapping. More is quicker, and biased by old actions.
+        n_step: Rewards to sum before bootstrapping. More is quicker, and biased by old actions. By default it is
+            `default_n_step`, and 1 on logs.
         target_update_period: Updates between moves of the target networks.
         target_update_rate: How far they move. 1 copies.
         recurrent_units: Puts one GRU before the default networks, for tasks that need memory. The value loss
@@ -57,6 +58,9 @@ class OffPolicyAgent(Agent):
     Attributes:
         recurrent_network (keras.Model): What `recurrent_units` adds.
     """
+
+    default_n_step = 1
+    """For `n_step=None`: 3 in DQN, and otherwise 1."""
 
     replay = Setting(_check_replay, fixed=True)
     batch_size = Setting(_checks.integer(1, 2**20))
@@ -78,7 +82,7 @@ class OffPolicyAgent(Agent):
         batch_size: int = 256,
         warmup_steps: int = 1_000,
         updates_per_step: float = 1.0,
-        n_step: int = 1,
+        n_step: int | None = None,
         target_update_period: int = 1,
         target_update_rate: float = 0.005,
         recurrent_units: int | None = None,
@@ -90,7 +94,8 @@ class OffPolicyAgent(Agent):
         super().__init__(**kwargs)
         self.replay = ReplayBuffer() if replay is None else replay
         self.batch_size, self.warmup_steps, self.updates_per_step = batch_size, warmup_steps, updates_per_step
-        self.n_step = n_step
+        self._source = Source(has_own_n_step=n_step is not None)
+        self.n_step = self.default_n_step if n_step is None else n_step
         self.target_update_period, self.target_update_rate = target_update_period, target_update_rate
         self.recurrent_units, self.sequence_length, self.burn_in = recurrent_units, sequence_length, burn_in
         if recurrent_units is None and (sequence_length, burn_in) != (None, None):
@@ -98,6 +103,14 @@ class OffPolicyAgent(Agent):
         if window is not None or not hasattr(self, "window"):
             self.window = 1 if window is None else window
         self._recall: Recall | None = None
+
+    @property
+    def is_offline(self) -> bool:
+        """True from `fit` on a dataset or the replay alone, until its next live step. Meanwhile it never explores."""
+        return self._source.is_offline
+
+    def prepare_for_logs(self) -> None:
+        """Called before it first learns, if that is from logs. It may change settings that were meant for live play."""
 
     def sample_batch(self) -> Batch:
         """`batch_size` raw rows to learn from. Override it to choose with `replay.get`, or to add keys. Not traced."""
@@ -160,6 +173,8 @@ class OffPolicyAgent(Agent):
         super().__setattr__(name, value)
         if name == "replay" and self._assignments.recording:
             self._own_replay()
+        if name == "n_step" and self._assignments.recording:
+            self._source.has_own_n_step = True
 
     def _finish_construction(
         self, args: tuple[object, ...], kwargs: dict[str, object], assigned: Mapping[str, object] | None = None
@@ -210,7 +225,8 @@ class OffPolicyAgent(Agent):
         return self.replay
 
     def _make_memory(self, training: Training, policy: Policy) -> ReplayMemory:
-        self._memory = ReplayMemory(self, training, self._has_own_sampling(), self._recall)
+        self._memory = ReplayMemory(self, training, self._has_own_sampling(), self._recall, self._source)
+        policy.explores = lambda: not self._source.is_offline
         if self.window == 1 and not self._has_own_sampling() and self._needs_windows(policy):
             self._memory.obstacle = (
                 "This policy learns what to remember, or takes `previous`, and single steps cannot train that. Set "
@@ -248,10 +264,7 @@ class OffPolicyAgent(Agent):
                     f"{new:,} steps do not fit a replay of capacity {self.replay.capacity:,} that holds {held:,}, so "
                     f"the oldest would be lost. Pass `replay=kerasrl.ReplayBuffer({held + new})` to the agent."
                 )
-            parts.adopt_masks(steps.observation.masked)
-            if parts.spec.state_size:
-                steps = steps._replace(state=parts.states.for_logged(parts.policy.first_state(), steps))
-            parts.memory.add(steps)
+            parts.memory.add(parts.adopt_logged(steps))
 
 
 def _filled(leaf: Leaf, zeros: np.ndarray) -> np.ndarray:
@@ -264,7 +277,7 @@ class _ReplayOwner:
         self._agent, self.rng = agent, agent._clock.rng
 
     def horizon(self) -> Horizon:
-        return Horizon(self._agent.gamma, self._agent.n_step)
+        return self._agent._memory.horizon()
 
     def add_logged(self, data: object) -> None:
         self._agent._take_logged(data)

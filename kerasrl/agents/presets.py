@@ -33,7 +33,7 @@ class Presets:
         tables = _tables()
         for base in cls.__mro__:
             if (name := keras.saving.get_registered_name(base)).startswith("kerasrl>"):
-                return copy.deepcopy(tables[name.removeprefix("kerasrl>")])
+                return copy.deepcopy(tables.get(name.removeprefix("kerasrl>"), {}))
         return {}
 
 

@@ -43,6 +43,8 @@ class SAC(ContinuousAgent):
         critic (keras.Model | None): From `[observation, action]` to a value, with the action in [-1, 1].
         entropy_weight: The temperature: a number, a schedule, or "auto" to learn the one that holds the
             entropy at -1 for each action dimension. Its present value is in the logs.
+        cloning_weight (float | None): Keeps the actor near the data's actions (Fujimoto and Gu, arXiv:2106.06860).
+            None is 0 in live play. On logs it is the paper's 0.4, and more where their actions vary little.
         **kwargs: See `OffPolicyAgent`.
 
     Attributes:
@@ -87,12 +89,13 @@ class SAC(ContinuousAgent):
             require_free("actor", means, "a mean, to which SAC applies its own tanh")
         learns_weight = isinstance(self.entropy_weight, str)
         temperature = ops.exp(self.log_entropy_weight) if learns_weight else self.entropy_weight
-        next_value, _ = self._soft_value(data["next_observation"], temperature, target=True)
+        next_value, *_ = self._soft_value(data["next_observation"], temperature, target=True)
         logs = self.fit_critics(data, next_value)
 
         def actor_loss() -> tuple[Tensor, Tensor]:
-            value, log_prob = self._soft_value(data["observation"], temperature, target=False)
-            return -weighted_mean(value, data["weight"]), -weighted_mean(log_prob, ops.sign(data["weight"]))
+            value, log_prob, action = self._soft_value(data["observation"], temperature, target=False)
+            loss = self.actor_objective(data, value, action, data["action"])
+            return loss, -weighted_mean(log_prob, ops.sign(data["weight"]))
 
         loss, entropy = self.minimize(self.actor_optimizer, self.actor_only_variables(), actor_loss, has_aux=True)
         if learns_weight and self.log_entropy_weight.trainable:
@@ -102,11 +105,11 @@ class SAC(ContinuousAgent):
         logs |= {"actor_loss": loss, "entropy": entropy, "entropy_weight": temperature}
         return {"loss": logs["critic_loss"] + loss, **logs}
 
-    def _soft_value(self, observation: Nest, temperature: Tensor, target: bool) -> tuple[Tensor, Tensor]:
-        """From one drawn action: its value plus the entropy bonus, and its log-probability."""
+    def _soft_value(self, observation: Nest, temperature: Tensor, target: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """A drawn action's value plus the entropy bonus, its log-probability, and itself."""
         policy = self._policy_of(observation, training=not target)
         action, log_prob = policy.sample_with_log_prob(self.normal_like(policy.mode()))
-        return self.lowest_value(observation, action, target=target) - temperature * log_prob, log_prob
+        return self.lowest_value(observation, action, target=target) - temperature * log_prob, log_prob, action
 
     def _policy_of(self, observation: Nest, training: bool) -> SquashedNormal:
         output = _side_by_side(self.call_network(self.actor, observation, training=training))

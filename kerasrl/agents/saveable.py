@@ -173,7 +173,12 @@ class Saveable(SaveableModel):
     _given: GivenNetworks
 
     def export(
-        self, filepath: str | os.PathLike[str], format: str = "tf_saved_model", *, outputs: Sequence[str] = ("action",)
+        self,
+        filepath: str | os.PathLike[str],
+        format: str = "tf_saved_model",
+        *,
+        outputs: Sequence[str] = ("action",),
+        explore: float | None = None,
     ) -> None:
         """Writes the policy alone: raw observations in, actions for the environment out.
 
@@ -181,12 +186,16 @@ class Saveable(SaveableModel):
             filepath: A path or a URL.
             format: "tf_saved_model", "litert" or "onnx". Each needs only its own runtime.
             outputs: Any of "action", "value" and "probabilities", as `act`, `value` and `action_probabilities` give.
+            explore: The share of choices to make at random, or for a Box the deviation of noise, as a share of its
+                width. It adds the output "propensity". Log that, so that the next logs can be judged.
         """
         parts, outputs = self._built_parts(), check_outputs(outputs)
+        if explore is not None and parts.states.has_previous:
+            raise ValueError("`explore` would hide the action that was taken from a policy that takes `previous`.")
         queries = {name: self._query(name) for name in outputs if name != "action"}
         served = Served(self._predictor.serve, self._predictor.answer, "action" in outputs, queries)
         with self._compiler.lock:
-            export(self, str(filepath), format, parts.policy.spec, parts.masking, served)
+            export(self, str(filepath), format, parts.policy.spec, parts.masking, served, explore)
 
     def _contents(self) -> state.Contents:
         parts = self._built_parts()
@@ -216,7 +225,7 @@ class Saveable(SaveableModel):
         return checkpoint.write_state(self, self._contents(), store, self._keeps_data(include_data))
 
     def _data_writer(self, include_data: bool | None) -> WriteData | None:
-        if (replay := self._replay()) is None or not len(replay) or not self._keeps_data(include_data):
+        if (replay := self._replay()) is None or not replay.storage or not self._keeps_data(include_data):
             return None
         return functools.partial(replay_file.write_replay, replay)
 

@@ -11,7 +11,6 @@ from kerasrl._schedules import Schedule
 from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.ddpg import DDPG
 from kerasrl.agents.settings import Scheduled, Setting, takes_every_setting
-from kerasrl.ops import weighted_mean
 
 # The paper clips the target's noise at 0.5 for a standard deviation of 0.2.
 _NOISE_CLIP = 2.5
@@ -33,8 +32,6 @@ class TD3(DDPG):
         policy_delay: Critic updates for each update of the actor and the targets.
         target_noise: The standard deviation of the noise on the target action, in [-1, 1] units. A
             number or a schedule. The noise is clipped at 2.5 deviations.
-        cloning_weight: For learning from logged data: keeps the actor near the data's actions (TD3+BC;
-            Fujimoto and Gu, arXiv:2106.06860). The paper's setting is 0.4.
         **kwargs: See `DDPG`.
 
     Attributes:
@@ -45,36 +42,22 @@ class TD3(DDPG):
 
     policy_delay = Setting(_checks.count)
     target_noise = Scheduled(_checks.non_negative)
-    cloning_weight = Setting(_checks.non_negative)
 
     @takes_every_setting
-    def __init__(
-        self, *, policy_delay: int = 2, target_noise: Schedule = 0.2, cloning_weight: float = 0.0, **kwargs: Any
-    ) -> None:
+    def __init__(self, *, policy_delay: int = 2, target_noise: Schedule = 0.2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.policy_delay, self.target_noise, self.cloning_weight = policy_delay, target_noise, cloning_weight
+        self.policy_delay, self.target_noise = policy_delay, target_noise
 
     def train_step(self, data: Batch) -> Logs:
         following = data["next_observation"]
         logs = self.fit_critics(data, self.lowest_value(following, self._smoothed(following), target=True))
         due = (self.updates + 1) % self.policy_delay == 0
         actor_loss = self.minimize(
-            self.actor_optimizer, self.actor_only_variables(), lambda: self._policy_loss(data), when=due
+            self.actor_optimizer, self.actor_only_variables(), lambda: self.policy_loss(data), when=due
         )
         self.update_targets(when=(self.updates + 1) % math.lcm(self.policy_delay, self.target_update_period) == 0)
         # NaN keeps the skipped updates out of the mean.
         return {"loss": logs["critic_loss"] + actor_loss, "actor_loss": ops.where(due, actor_loss, math.nan), **logs}
-
-    def _policy_loss(self, data: Batch) -> Tensor:
-        action = self.action_by(self.actor, data["observation"], training=True)
-        value = self.value_by(self.critic, data["observation"], action)
-        if not self.cloning_weight:
-            return -weighted_mean(value, data["weight"])
-        # Values are scaled to size 1, so that one weight suits rewards of any size.
-        value /= ops.stop_gradient(weighted_mean(ops.abs(value), ops.sign(data["weight"]))) + 1e-8
-        units = self.actor_range()
-        distance = ops.mean(ops.square(units.to_unit(action) - units.to_unit(data["action"])), axis=1)
-        return weighted_mean(self.cloning_weight * distance - value, data["weight"])
 
     def _smoothed(self, observation: Nest) -> Tensor:
         units = self.actor_range()

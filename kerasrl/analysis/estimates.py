@@ -267,11 +267,11 @@ class Estimator:
 
         fit = _Fit(np.zeros(len(self._returns)), *np.zeros((3, len(self._reward))))
         for index, rows in enumerate(self._blocks):
-            block, fold = folds[index] if index < _FOLDS else self._block(rows, policy), index % _FOLDS
-            fit.start_value[self._episode[rows][self._first[rows]]] = block.start @ values[fold]
-            fit.error[rows] = self._reward[rows] - block.change @ values[fold]
-            fit.state_ratio[rows] = state_ratio(block, fold)
-            fit.balance[rows] = block.taken @ balances[fold]
+            block, turn = folds[index] if index < _FOLDS else self._block(rows, policy), index % _FOLDS
+            fit.start_value[self._episode[rows][self._first[rows]]] = block.start @ values[turn]
+            fit.error[rows] = self._reward[rows] - block.change @ values[turn]
+            fit.state_ratio[rows] = state_ratio(block, turn)
+            fit.balance[rows] = block.taken @ balances[turn]
         return fit
 
     def _checked(self, policy: np.ndarray) -> np.ndarray:

@@ -126,6 +126,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "GreaterEqual": np.greater_equal,
     "Less": np.less,
     "LessEqual": np.less_equal,
+    "IsNan": np.isnan,
     "Log": np.log,
     "Log1p": np.log1p,
     "LogSoftmax": _log_softmax,

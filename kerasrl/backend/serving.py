@@ -1,10 +1,12 @@
 """Writes a policy as a SavedModel, a LiteRT model or an ONNX model."""
 
+import json
 import tempfile
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,6 +14,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike
 
 from kerasrl import _checks
+from kerasrl.backend import serving_tables
 
 # Maps named input tensors, and noise or None, to named output tensors.
 Policy = Callable[[dict[str, object], object], dict[str, object]]
@@ -42,6 +45,9 @@ class Servable:
         noise: How many Gumbel numbers a draw takes, and then how many normal ones.
         mask: The input that has the action mask, if one does.
         sizes: The choices of each discrete part of an action.
+        columns: For a table: the inputs that stand for "observation", each with its labels or None.
+        labels: Those of the actions, if they have any.
+        explore: How much `action` explores, and the space that it is from.
     """
 
     policy: Policy
@@ -50,6 +56,9 @@ class Servable:
     noise: tuple[int, int]
     mask: str | None
     sizes: Sequence[int]
+    columns: Mapping[str, Sequence[Any] | None] = field(default_factory=dict)
+    labels: Sequence[Any] | None = None
+    explore: tuple[float, Any] | None = None
 
     def write(self, path: Path, format: str) -> None:
         if format == "tf_saved_model":
@@ -63,16 +72,20 @@ class Servable:
             with tempfile.TemporaryDirectory() as folder:
                 self._write_saved_model(Path(folder), is_final=False)
                 path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(folder).convert())
+            if vocabulary := self._vocabulary():
+                # As LiteRT's own tools attach files to a model.
+                with zipfile.ZipFile(path, "a") as archive:
+                    archive.writestr("vocabulary.json", vocabulary)
         else:
             self._write_onnx(path)
 
     def _write_saved_model(self, path: Path, is_final: bool) -> None:
         """Only the variables that the signatures read are written. One that is not final is for a converter."""
         module = tf.Module()
-        module.serve = self._endpoint(asserts=is_final)
+        module.serve = self._endpoint(is_final)
         traces = {"serving_default": module.serve.get_concrete_function()}
-        if is_final:
-            module.sample = self._endpoint(asserts=True, samples=True)
+        if is_final and self.explore is None:
+            module.sample = self._endpoint(is_final, samples=True)
             traces["sample"] = module.sample.get_concrete_function()
         module.policy_variables = list({id(v): v for trace in traces.values() for v in trace.variables}.values())
         tf.saved_model.save(module, str(path), signatures=traces)
@@ -80,25 +93,60 @@ class Servable:
     def _write_onnx(self, path: Path) -> None:
         convert = _checks.require("tf2onnx.convert", "onnx", "Exporting to ONNX")
         onnx = _checks.require("onnx", "onnx", "Exporting to ONNX")
-        function = self._endpoint(asserts=False)
+        function = self._endpoint(is_final=False)
         model, _ = convert.from_function(function, function.input_signature, opset=_ONNX_OPSET)
         # tf2onnx only logs an op that it cannot convert, and leaves it in the model.
         if unknown := {node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}:
             raise ValueError(f"ONNX has no {', '.join(sorted(unknown))}, which the policy uses. Export a SavedModel.")
+        if vocabulary := self._vocabulary():
+            model.metadata_props.add(key="vocabulary", value=vocabulary)
         path.write_bytes(model.SerializeToString())
 
-    def _endpoint(self, asserts: bool, samples: bool = False) -> tf.types.experimental.PolymorphicFunction:
+    def _endpoint(self, is_final: bool, samples: bool = False) -> tf.types.experimental.PolymorphicFunction:
         run = self.policy if keras.backend.backend() == "tensorflow" else _from_jax(self.policy, self.inputs)
 
         def serve(*tensors: tf.Tensor) -> dict[str, object]:
-            raw = dict(zip(self.inputs, tensors))
+            raw = dict(zip(specs, tensors))
+            faults = {
+                f"`{name}` has an infinity.": _infinities(raw[name]) for name in self.columns if not self.columns[name]
+            }
+            if self.columns:
+                pairs = [(raw.pop(name), labels) for name, labels in self.columns.items()]
+                coded = [serving_tables.codes(x, labels) if labels and is_final else x for x, labels in pairs]
+                raw["observation"] = tf.stack(coded, axis=1)
             named = {name: tf.cast(raw[name], spec.inner_dtype) for name, spec in self.inputs.items()}
             outputs = run(named, _draw(*self.noise, rows=tf.shape(tensors[0])[0]) if samples else None)
-            outputs = (_asserted if asserts else _guarded)(outputs, self._faults(raw))
-            return outputs | {name: tf.cast(outputs[name], dtype) for name, dtype in self.action_dtypes.items()}
+            outputs |= self._explored(outputs, raw)
+            outputs = (_asserted if is_final else _guarded)(outputs, faults | self._faults(raw))
+            outputs |= {name: tf.cast(outputs[name], dtype) for name, dtype in self.action_dtypes.items()}
+            if self.labels and is_final and "action" in outputs:
+                outputs["action"] = tf.gather(np.array(self.labels), outputs["action"])
+            return outputs
 
-        specs = [tf.TensorSpec((None, *spec.shape), spec.dtype, name) for name, spec in self.inputs.items()]
-        return tf.function(serve, input_signature=specs, autograph=False)
+        specs = {
+            name: tf.TensorSpec((None,), serving_tables.dtype_of(labels if is_final else None), name)
+            for name, labels in self.columns.items()
+        }
+        for name, spec in self.inputs.items():
+            if name != "observation" or not self.columns:
+                specs[name] = tf.TensorSpec((None, *spec.shape), spec.dtype, name)
+        return tf.function(serve, input_signature=list(specs.values()), autograph=False)
+
+    def _explored(self, outputs: Mapping[str, Any], raw: Mapping[str, tf.Tensor]) -> dict[str, object]:
+        if self.explore is None:
+            return {}
+        (share, space), best = self.explore, tf.convert_to_tensor(outputs["action"])
+        if not self.sizes:
+            return dict(zip(("action", "propensity"), serving_tables.explore_box(best, space.low, space.high, share)))
+        shape = (tf.shape(best)[0], self.sizes[0])
+        legal = tf.ones(shape) if self.mask is None else tf.reshape(tf.cast(raw[self.mask], tf.bool), shape)
+        choice, chance = serving_tables.explore_choices(best - int(space.start), legal, share)
+        return {"action": choice + int(space.start), "propensity": chance}
+
+    def _vocabulary(self) -> str | None:
+        """For the formats that take and give codes."""
+        columns = {name: labels for name, labels in self.columns.items() if labels}
+        return json.dumps({"inputs": columns, "action": self.labels}) if columns or self.labels else None
 
     def _faults(self, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """For each way in which inputs can be bad, its message and how many values are."""
@@ -135,12 +183,13 @@ def _guarded(outputs: dict[str, object], faults: Mapping[str, tf.Tensor]) -> dic
 
 
 def _draw(gumbel_width: int, normal_width: int, rows: tf.Tensor) -> tf.Tensor:
-    # Seeded by the clock: with TensorFlow's own seeds, each load of a model would repeat the same draws.
-    clock = tf.cast(tf.timestamp() * 1e6, tf.int64)
-    seed = tf.stack([clock, tf.random.uniform((), maxval=2**62, dtype=tf.int64)])
-    uniform = tf.random.stateless_uniform((rows, gumbel_width), seed, minval=np.finfo(np.float32).tiny)
-    normal = tf.random.stateless_normal((rows, normal_width), seed + 1)
-    return tf.concat([-tf.math.log(-tf.math.log(uniform)), normal], axis=1)
+    uniform = serving_tables.uniform(tf.stack([rows, gumbel_width + normal_width]))
+    normal = tf.math.ndtri(tf.clip_by_value(uniform[:, gumbel_width:], 1e-7, 1 - 1e-7))
+    return tf.concat([-tf.math.log(-tf.math.log(uniform[:, :gumbel_width])), normal], axis=1)
+
+
+def _infinities(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(tf.abs(values) > np.finfo(np.float32).max, tf.int32))
 
 
 def _from_jax(policy: Policy, inputs: Mapping[str, Input]) -> Policy:

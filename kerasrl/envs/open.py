@@ -77,7 +77,7 @@ def _open(
     if not (isinstance(env, str) or callable(env)):
         raise TypeError(
             "Expected `env` to be a Gymnasium id, an object with `reset` and `step`, or a function that "
-            f"makes one. Received: {env!r:.200}."
+            f"makes one. Logs go in a `kerasrl.Dataset`. Received: {env!r:.200}."
         )
     make = maker_of(env, max_steps)
     if not workers:

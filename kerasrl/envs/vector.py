@@ -236,7 +236,7 @@ class VectorPool(ObjectPool):
             if (live & ~given).any():
                 raise missing_mask(int((live & ~given).argmax()))
             mask = np.ones((self.num_envs, self.spec.actions.mask_width), bool)
-            for row in np.flatnonzero(given):
+            for row in np.flatnonzero(given).tolist():
                 masks = info["action_mask"]
                 own = vector_infos.row_info(masks, row) if isinstance(masks, Mapping) else masks[row]
                 mask[row] = self.spec.actions.convert_mask(own)

@@ -106,7 +106,7 @@ def sample(
     weight: Tensor | None,
     horizon: Horizon,
     window: Window | None = None,
-    offsets: Tensor | None = None,
+    offsets: Tensor = None,
 ) -> Sample:
     """The steps at these slots, or else the window around each that starts `offsets` steps before it.
 

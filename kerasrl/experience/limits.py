@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from kerasrl.spaces.spec import Spec
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -41,3 +43,8 @@ def _read(path: Path) -> str:
 def require_memory(what: str, size: float, fix: str) -> None:
     if size > (limit := memory_limit()):
         raise ValueError(f"{what} needs {size / 1e9:,.1f} GB, and this machine has {limit / 1e9:,.1f} GB. {fix}")
+
+
+def require_rollout_memory(spec: Spec, steps: int) -> None:
+    size = sum(array.nbytes for array in spec.zeros((1,), False).arrays)
+    require_memory(f"A rollout of {steps:,} steps", 2.0 * size * steps, "Lower `rollout_steps`.")

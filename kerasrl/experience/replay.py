@@ -50,13 +50,15 @@ class ReplayBuffer:
         self.owner: Owner | None = None
         # Made once the spaces are known.
         self.storage: HostStorage | None = None
+        # A dataset's steps, for as long as `fit` draws from them instead. No file holds them.
+        self._lent: HostStorage | None = None
         self.hindsight: Hindsight | None = None
         self._alpha: float | None = None
         self._beta: float | None = None
         self.capacity, self.persist = capacity, _checks.flag("persist", persist)
 
     def __len__(self) -> int:
-        return 0 if self.storage is None else len(self.storage)
+        return len(self._lent or self.storage or ())
 
     @property
     def capacity(self) -> int:
@@ -116,7 +118,7 @@ class ReplayBuffer:
         """Adds logged steps, checked as live ones are. If one is bad, none is added.
 
         Args:
-            transitions: A Minari dataset, or a dict of arrays with a row for each step: `observation`,
+            transitions: A `Dataset`, a Minari dataset, or a dict of arrays with a row for each step: `observation`,
                 `action`, `reward`, `next_observation`, `terminated`, each of the agent's `extras`, and
                 optionally `truncated`, `action_mask` and `next_action_mask`. An n-step window runs on to
                 the next row only if that starts where this one ended.
@@ -146,7 +148,7 @@ class ReplayBuffer:
         assert self.storage is not None
         if self.hindsight is not None:
             self.hindsight.check(steps, self.storage.spec)
-        self.storage.add(steps)
+        (self._lent if self._lent is not None and not self._lent else self.storage).add(steps)
 
     def _draw(self, count: int, window: Window | None = None) -> Sample:
         """So many steps, or windows."""
@@ -174,10 +176,10 @@ class ReplayBuffer:
         return float(_checks.fraction(name, value))
 
     def _filled(self) -> tuple[HostStorage, Owner]:
-        if not self.storage or self.owner is None:
+        if not (storage := self._lent or self.storage) or self.owner is None:
             raise ValueError("The replay buffer is empty.")
-        self.storage.catch_up()
-        return self.storage, self.owner
+        storage.catch_up()
+        return storage, self.owner
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):

@@ -168,7 +168,10 @@ class HostStorage:
         return np.where(self.frames.link[earlier := self._earlier[slots]] == slots, earlier, slots)
 
     def walk(self, move: Callable[[np.ndarray], np.ndarray], slots: np.ndarray, count: int) -> np.ndarray:
-        return np.stack(list(itertools.accumulate(range(count), lambda at, _: move(at), initial=slots)), axis=1)
+        walks = [slots]
+        for _ in range(count):
+            walks.append(move(walks[-1]))
+        return np.stack(walks, axis=1)
 
     def take(self, column: np.ndarray, index: np.ndarray) -> np.ndarray:
         return column[index]

@@ -54,3 +54,8 @@ def check_budget(steps: int | None, epochs: int | None, steps_per_epoch: int | N
     if all(values) and math.ceil(values[0] / values[2]) != values[1]:
         raise ValueError(f"Any two of `steps`, `epochs` and `steps_per_epoch` fix the third. Received: {named}.")
     return values
+
+
+def updates_per_epoch(rows: int, episodes: int, batch_size: int) -> int:
+    """For a dataset: some passes over it, and enough updates for values to travel along an episode."""
+    return round(min(max(4 * rows / batch_size, 20 * min(rows / episodes, 100), 500), _STEPS_PER_EPOCH))

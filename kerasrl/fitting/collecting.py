@@ -11,10 +11,11 @@ import numpy as np
 
 from kerasrl._types import Nest
 from kerasrl.envs import infos
+from kerasrl.experience.datasets import Collected
 from kerasrl.fitting.evaluation import in_order_of_seeds
 from kerasrl.fitting.parts import Members
 from kerasrl.fitting.scoring import EvaluateOptions, open_scorer
-from kerasrl.learning.logged import LOGGED_KEYS, Collected
+from kerasrl.learning.logged import LOGGED_KEYS
 
 Row = dict[str, Any]
 
@@ -47,6 +48,7 @@ def collect(
     table["episode"] = np.repeat(np.arange(len(played)), list(map(len, played)))
     table.update({name: _info_column(name, rows) for name in (*extras, *names)})
     table.notes = {"episode", *names} - set(extras)
+    table.observation_space, table.action_space = members.spaces()
     return table
 
 

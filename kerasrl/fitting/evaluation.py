@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from kerasrl import _checks
 from kerasrl.acting.collector import Episode
 from kerasrl.envs.global_seeds import own_global_randomness
 from kerasrl.envs.infos import InfoKeys
+from kerasrl.experience.datasets import Dataset
+from kerasrl.fitting.estimating import LoggedEvaluation
 from kerasrl.fitting.hooks import Hooks
 from kerasrl.fitting.logs import EpisodeFigures, check_info_keys
 from kerasrl.fitting.parts import Members
@@ -97,6 +100,19 @@ def evaluate(
     if options.num_envs or options.workers:
         played = [played[index] for index in in_order_of_seeds(played)]
     return {**figures, "episode_returns": [e.total for e in played], "episode_lengths": [e.length for e in played]}
+
+
+def estimate(
+    model: keras.Model, members: Members, dataset: Dataset, confidence: float, callbacks: object, verbose: int | str
+) -> dict[str, float]:
+    confidence = _checks.number(0, 0.9999, above=True)("confidence", confidence)
+    hooks = Hooks(model, callbacks, {"verbose": check_verbose("verbose", verbose), "epochs": 1, "steps": 1})
+    evaluation = LoggedEvaluation(members.alone().build_for_dataset(dataset), dataset)
+    hooks.each("on_test_begin", None)
+    figures = evaluation.estimate(confidence)
+    hooks.each("on_test_end", dict(figures))
+    Progress(verbose and 2, 1).report(figures)
+    return figures
 
 
 def in_order_of_seeds(played: Sequence[Episode]) -> list[int]:

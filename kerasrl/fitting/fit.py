@@ -17,19 +17,22 @@ from kerasrl.envs.open import open_pool
 from kerasrl.envs.tensor.tensor_pool import TensorPool
 from kerasrl.envs.tensor_env import is_tensor_env
 from kerasrl.envs.worker_pool import WorkerPool
+from kerasrl.experience.datasets import Dataset
 from kerasrl.fitting import backup
-from kerasrl.fitting.budget import Budget, check_budget
+from kerasrl.fitting.budget import Budget, check_budget, updates_per_epoch
 from kerasrl.fitting.compiled import CompiledLoop, obstacle
 from kerasrl.fitting.epochs import Epochs
+from kerasrl.fitting.estimating import ESTIMATE_KEYS, LoggedEvaluation
 from kerasrl.fitting.evaluation import Measure, Validation, score
 from kerasrl.fitting.hooks import Hooks, as_list
 from kerasrl.fitting.logs import EPISODE_KEYS, EpochLogs, check_info_keys
 from kerasrl.fitting.loops import OFFLINE_CYCLE, HostLoop, Loop, OfflineLoop
-from kerasrl.fitting.parts import ALONE, Members, Parts, metrics_of
+from kerasrl.fitting.parts import ALONE, Member, Members, Parts, metrics_of
 from kerasrl.fitting.playing import Playing
 from kerasrl.fitting.progress import check_verbose
 from kerasrl.fitting.scoring import EvaluateOptions, check_episodes, open_scorer
 from kerasrl.fitting.threaded import ThreadedLoop
+from kerasrl.learning.logged import read_logged
 from kerasrl.learning.replays import ReplayMemory
 from kerasrl.saving.checkpoint import RunFiles
 
@@ -46,6 +49,8 @@ class FitOptions:
     workers: int
     max_episode_steps: int | None
     validation_env: object
+    validation_data: Dataset | None
+    validation_split: float
     validation_episodes: int
     validation_freq: int | Sequence[int]
     info_keys: Iterable[str]
@@ -64,6 +69,15 @@ class FitOptions:
         self.validation_episodes = check_episodes("validation_episodes", self.validation_episodes)
         check_freq = _checks.counts if isinstance(self.validation_freq, list | tuple) else _checks.count
         self.validation_freq = check_freq("validation_freq", self.validation_freq)
+        _checks.optional(_checks.instance_of(Dataset, "kerasrl.Dataset(steps)"))(
+            "validation_data", self.validation_data
+        )
+        if _checks.number(0, 0.99)("validation_split", self.validation_split):
+            if not isinstance(self.env, Dataset) or self.validation_data is not None:
+                raise ValueError("`validation_split` holds out a share of a `Dataset`, in place of `validation_data`.")
+            self.env, self.validation_data = self.env.split(self.validation_split)
+        if isinstance(self.env, Dataset) and (self.num_envs or self.workers):
+            raise ValueError("`num_envs` and `workers` apply to environments. Leave them out for a `Dataset`.")
         self.validation_sets = _by_prefix(self.validation_env)
         envs = [env.game if isinstance(env, Versus) else env for env in (self.env, *self.validation_sets.values())]
         trained, *validated = (getattr(env, "unwrapped", env) for env in envs)
@@ -100,7 +114,9 @@ def open_fit(
         built, loop = _open_loop(members, options, stack)
         stack.callback(loop.close)
         stack.enter_context(access.opened(loop.envs))
-        for parts in built.values() if options.env is not None else ():
+        for parts in built.values() if loop.envs is not None else ():
+            if isinstance(parts.memory, ReplayMemory):
+                parts.memory.set_offline(False)
             if isinstance(parts.memory, ReplayMemory) and (hindsight := parts.memory.replay.hindsight):
                 stack.enter_context(hindsight.reward.training_on(options.env, access))
         validation, budget = _open_validation(members, options, stack), options.budget(loop.size)
@@ -120,18 +136,8 @@ def open_fit(
 
 
 def _open_loop(members: Members, options: FitOptions, stack: contextlib.ExitStack) -> tuple[Mapping[str, Parts], Loop]:
-    if options.env is None:
-        if (
-            (parts := members.alone().parts) is None
-            or not isinstance(parts.memory, ReplayMemory)
-            or parts.memory.is_empty()
-        ):
-            raise ValueError(
-                "`fit(None)` learns from an off-policy agent's replay, and there is nothing in one. Pass an "
-                "environment, or fill the replay of a DQN, DDPG, TD3 or SAC with `agent.replay.extend(...)`."
-            )
-        size = min(OFFLINE_CYCLE, options.budget(1).spent_after(1))
-        return {ALONE: parts}, OfflineLoop(parts.memory, parts.learner.compiler, size, parts.clock)
+    if options.env is None or isinstance(options.env, Dataset):
+        return _open_offline(members.alone(), options, stack)
     pool = open_pool(
         options.env,
         members.spaces(),
@@ -154,6 +160,33 @@ def _open_loop(members: Members, options: FitOptions, stack: contextlib.ExitStac
     )
 
 
+def _open_offline(member: Member, options: FitOptions, stack: contextlib.ExitStack) -> tuple[Mapping[str, Parts], Loop]:
+    dataset = options.env if isinstance(options.env, Dataset) else None
+    if dataset is not None and not hasattr(member.agent, "replay"):
+        raise ValueError(
+            f"{type(member.agent).__name__} learns only from its own steps. On a `Dataset`, use `kerasrl.IQL()`, or "
+            "clone the logged actions with `imitate`."
+        )
+    parts = member.parts if dataset is None else member.build_for_dataset(dataset)
+    if parts is None or not isinstance(memory := parts.memory, ReplayMemory) or (dataset is None and memory.is_empty()):
+        raise ValueError(
+            "`fit(None)` learns from an off-policy agent's replay, and there is nothing in one. Pass an "
+            "environment or a `Dataset`, or fill the replay with `agent.replay.extend(...)`."
+        )
+    with parts.learner.compiler.lock:
+        if dataset is not None:
+            steps = read_logged(parts.spec, parts.masking, dataset)
+            assert steps is not None
+            stack.enter_context(memory.borrowing(parts.adopt_logged(steps)))
+            if options.steps is None and options.steps_per_epoch is None:
+                options.steps_per_epoch = updates_per_epoch(len(dataset), dataset.episodes, memory.agent.batch_size)
+        if not parts.clock.steps:
+            memory.agent.prepare_for_logs()
+        memory.set_offline(True)
+    size = min(OFFLINE_CYCLE, options.budget(1).spent_after(1))
+    return {ALONE: parts}, OfflineLoop(memory, parts.learner.compiler, size, parts.clock)
+
+
 def _open_validation(members: Members, options: FitOptions, stack: contextlib.ExitStack) -> Validation:
     measures, info_keys = {}, options.logged_infos
     for prefix, env in options.validation_sets.items():
@@ -164,6 +197,11 @@ def _open_validation(members: Members, options: FitOptions, stack: contextlib.Ex
         measures[prefix] = Measure(
             (*EPISODE_KEYS, *info_keys, *scorer.keys), functools.partial(score, scorer, members.clock)
         )
+    if (dataset := options.validation_data) is not None:
+        if "" in measures:
+            raise ValueError('Beside `validation_data`, name the environment: `validation_env={"live": env}`.')
+        evaluation = LoggedEvaluation(members.alone().build_for_dataset(dataset), dataset)
+        measures[""] = Measure(ESTIMATE_KEYS, evaluation.validate)
     validation = Validation(measures, options.validation_freq)
     if len(keys := validation.keys()) > len(set(keys)) and len(measures) > 1:
         raise ValueError(f"Two logs would be `val_{max(keys, key=keys.count)}`. Rename a set of `validation_env`.")

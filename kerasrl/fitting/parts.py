@@ -8,7 +8,9 @@ import keras
 
 from kerasrl.acting.policy import Policy
 from kerasrl.envs.make import Fallback
+from kerasrl.experience.datasets import Dataset
 from kerasrl.experience.past import PastSelves
+from kerasrl.experience.trajectory import Trajectory
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.learner import Learner
 from kerasrl.learning.memory import Memory
@@ -31,6 +33,15 @@ class Parts(Training):
     def adopt_masks(self, offered: bool) -> None:
         self.masking.adopt(offered, has_trained=bool(self.clock.steps) or not self.memory.is_empty())
 
+    def adopt_logged(self, steps: Trajectory) -> Trajectory:
+        """Logged steps as `memory` takes them."""
+        self.adopt_masks(steps.observation.masked)
+        return (
+            steps._replace(state=self.states.for_logged(self.policy.first_state(), steps))
+            if self.states.size
+            else steps
+        )
+
 
 class Member(Protocol):
     """An agent that may not know its spaces yet.
@@ -48,6 +59,8 @@ class Member(Protocol):
 
     def build_for(self, theirs: Spec, source: str) -> Parts:
         """Builds it for these spaces, or checks that it was. `source` says where they come from."""
+
+    def build_for_dataset(self, dataset: Dataset) -> Parts: ...
 
 
 class Members(NamedTuple):

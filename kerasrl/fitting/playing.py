@@ -50,7 +50,10 @@ class Playing:
 
     def seat(self, rng: np.random.Generator) -> tuple[Collector, dict[str, Explorer]]:
         """A new collector, and each agent in it. All draw from `rng`, so that equal seeds do not act in step."""
-        explorers = {name: Explorer(parts.policy, self._streams(name), rng) for name, parts in self.parts.items()}
+        explorers = {
+            name: Explorer(parts.policy, self._streams(name), rng, self._spec(name).actions)
+            for name, parts in self.parts.items()
+        }
         self._controllers = {
             name: Controller(name, self.parts[name].spec, explorer, self._streams(name), self.learns(name))
             for name, explorer in explorers.items()

@@ -25,6 +25,8 @@ class UnbuiltOptimizer:
     built = False
     variables = ()
 
+    _change: Callable[[Changes], None]
+
     def __init__(self, changes: Changes, change: Callable[[Changes], None]) -> None:
         vars(self).update(changes, _change=change)
 

@@ -1,12 +1,11 @@
 """Reads the steps that users bring, and checks them as an environment's are."""
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-import keras
 import numpy as np
 
 from kerasrl._types import Nest
+from kerasrl.experience.datasets import Collected, Dataset, column_sets, read_flags
 from kerasrl.experience.trajectory import LOGGED_STREAM, Trajectory, concatenate
 from kerasrl.learning.masking import Masking
 from kerasrl.spaces.observations import BadValue, Observation
@@ -18,13 +17,7 @@ _OPTIONAL = ("truncated", "action_mask", "next_action_mask")
 LOGGED_KEYS = (*_REQUIRED, *_OPTIONAL)
 
 
-class Collected(dict[str, Nest]):
-    """What `collect` returns. `notes` names the columns that are for the user, and not to learn from."""
-
-    notes: Collection[str] = ()
-
-
-def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None) -> Trajectory:
+def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None, with_extras: bool = True) -> Trajectory:
     """`rows` steps, or one without a leading axis. Demonstrations may lack all but observations and actions."""
     size = rows or 1
     terminated, truncated = (read_flags(name, columns.get(name), size) for name in ("terminated", "truncated"))
@@ -50,17 +43,19 @@ def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None) ->
     action, reward = spec.actions.encode(action, size), as_rewards(reward, size).astype(np.float32)
     if observation.mask is not None and not (legal := spec.actions.allows(observation.mask, action)).all():
         raise BadValue("an action that its mask forbids", "1 marks a legal action.", int(legal.argmin()))
-    extras = spec.extras.read(columns, rows) if "next_observation" in columns else {}
+    extras = spec.extras.read(columns, rows) if with_extras else {}
     stream = np.full(size, LOGGED_STREAM, np.int32)
     return Trajectory(observation, action, reward, following, terminated, ended, np.ones(size, bool), stream, extras)
 
 
 def read_logged(spec: Spec, masking: Masking, data: object) -> Trajectory | None:
-    """From a dict of arrays, or a Minari dataset. None if it holds no step."""
+    """From a `Dataset`, a dict of arrays, or a Minari dataset. None if it holds no step."""
     required, parts = (*_REQUIRED, *spec.extras.leaves), []
-    for place, columns in tables(data, spec):
+    for place, columns in tables(data, spec, with_next=True):
         if (missing := set(required) - columns.keys()) or columns.keys() - {*required, *_OPTIONAL}:
             problem = f"lack {sorted(missing)}" if missing else f"have the keys {list(columns)}"
+            if missing == {"next_observation"}:
+                problem += ". If each step leads to the next row, pass `kerasrl.Dataset(transitions)`"
             raise ValueError(f"Expected the keys {required}, and optionally {_OPTIONAL}. The transitions {problem}.")
         try:
             if rows := len(columns["reward"]):
@@ -68,13 +63,25 @@ def read_logged(spec: Spec, masking: Masking, data: object) -> Trajectory | None
         except BadValue as error:
             raise ValueError(f"Row {error.row}{place} has {error.what}. Nothing was stored. {error.fix}") from error
     if (steps := _joined(parts)) is not None:
+        if spec.state_size:
+            require_order(steps, "A recurrent agent learns from whole episodes")
         steps.ended[:-1] = steps.breaks()
     return steps
 
 
+def require_order(steps: Trajectory, reason: str) -> None:
+    """A few jumps are episodes whose truncation was not logged."""
+    goes_on = ~steps.ended[:-1]
+    if (jumps := steps.breaks() & goes_on).sum() > max(goes_on.sum() / 4, 1):
+        raise ValueError(
+            f"{reason}, and these rows are not in order: row {int(jumps.argmax()) + 1:,}, for one, does not start "
+            "where the row before it ended. Sort them by episode, and then by time."
+        )
+
+
 def read_demonstrations(spec: Spec, masking: Masking, data: object, needs_rewards: bool) -> Trajectory:
     required, parts = ("observation", "action", *["reward"] * needs_rewards), []
-    for place, columns in tables(data, spec):
+    for place, columns in tables(data, spec, with_next=False):
         if set(required) - columns.keys() or columns.keys() - {*LOGGED_KEYS, *spec.extras.leaves}:
             raise ValueError(
                 f"Expected demonstrations with the keys {required}, and any others that `replay.extend` takes. "
@@ -86,7 +93,7 @@ def read_demonstrations(spec: Spec, masking: Masking, data: object, needs_reward
         try:
             first = spec.observations.flatten(columns["observation"])[0]
             if rows := len(first) if np.ndim(first) else 0:
-                parts.append(checked(spec, masking, used, rows))
+                parts.append(checked(spec, masking, used, rows, with_extras=False))
                 parts[-1].ended[-1] = True
         except BadValue as error:
             raise ValueError(f"Row {error.row}{place} of the demonstrations has {error.what}. {error.fix}") from error
@@ -101,38 +108,13 @@ def _joined(parts: list[Trajectory]) -> Trajectory | None:
     return concatenate(parts) if parts else None
 
 
-def tables(data: object, spec: Spec) -> Iterator[tuple[str, dict[str, Nest]]]:
-    """The columns of a dict of arrays, or of each episode of a Minari dataset, with their place for errors."""
-    for place, columns in [("", dict(data))] if isinstance(data, Mapping) else _minari_episodes(data, spec):
-        for name in set(data.notes if isinstance(data, Collected) else ()) - spec.extras.leaves.keys():
-            columns.pop(name, None)
-        if isinstance(columns.get("extras"), Mapping):
-            columns |= columns.pop("extras")
-        yield place, columns
-
-
-def read_flags(name: str, values: Nest, rows: int) -> np.ndarray:
-    array = np.zeros(rows, bool) if values is None else np.ravel(values)
-    if len(array) != rows:
-        raise ValueError(f"Expected `{name}` to have {rows} values, one for each step. Received: {len(array)}.")
-    if array.dtype.kind in "US" or (wrong := (array != 0) & (array != 1)).any():
-        row = 0 if array.dtype.kind in "US" else int(wrong.argmax())
-        raise BadValue(f"`{name}` = {array.tolist()[row]!r}", "Expected True or False.", row)
-    return array.astype(bool)
-
-
-def _minari_episodes(dataset: Any, spec: Spec) -> Iterator[tuple[str, dict[str, Nest]]]:
-    if not hasattr(dataset, "iterate_episodes"):
-        raise TypeError(f"Expected a dict of arrays or a Minari dataset. Received: {type(dataset).__name__}.")
-    for episode in dataset.iterate_episodes():
-        columns, infos = {"action": episode.actions, "reward": episode.rewards}, episode.infos or {}
-        columns |= {"terminated": episode.terminations, "truncated": episode.truncations}
-        # Infos may start with the one from `reset`.
-        columns |= {name: infos[name][-len(episode.rewards) :] for name in spec.extras.leaves if name in infos}
-        for prefix, part in (("", slice(None, -1)), ("next_", slice(1, None))):
-            columns[prefix + "observation"] = keras.tree.map_structure(
-                lambda a, part=part: a[part], episode.observations
-            )
-            if infos.get("action_mask") is not None:
-                columns[prefix + "action_mask"] = infos["action_mask"][part]
-        yield f" of episode {episode.id}", columns
+def tables(data: object, spec: Spec, with_next: bool) -> Iterator[tuple[str, dict[str, Nest]]]:
+    """The columns to learn from, in one or more parts, each with its place for errors."""
+    extras = spec.extras.leaves
+    if isinstance(data, Dataset):
+        steps = data.transitions_for(spec) if with_next else data.steps_for(spec)
+        yield "", {name: values for name, values in steps.items() if name in (*LOGGED_KEYS, *extras)}
+        return
+    notes = {"propensity", *(data.notes if isinstance(data, Collected) else ())} - extras.keys()
+    for place, columns in column_sets(data, extras):
+        yield place, {name: values for name, values in columns.items() if name not in notes}

@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from kerasrl._types import Batch, Nest, Tensor
-from kerasrl.experience.limits import require_memory
+from kerasrl.experience.limits import require_rollout_memory
 from kerasrl.experience.trajectory import Trajectory
 from kerasrl.learning.algorithm import OnPolicyAlgorithm
 from kerasrl.learning.unrolling import merge_axes, swap_axes
@@ -56,8 +56,7 @@ class Minibatches:
         self._agent, self._networks, self._shape = agent, networks, shape
         self._scaling, self._states = training.scaling, training.states
         length, width = shape
-        size = sum(array.nbytes for array in training.spec.zeros((1,), False).arrays)
-        require_memory(f"A rollout of {length * width:,} steps", 2.0 * size * length * width, "Lower `rollout_steps`.")
+        require_rollout_memory(training.spec, length * width)
         # Each row lists the steps of one sequence, as positions in the flattened rollout. -1 is padding.
         self._sequences: np.ndarray | None = None
         if steps:

@@ -1,7 +1,9 @@
 """From a replay to an off-policy agent's batches. A cycle's samples go to the device together, and raw."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import keras
@@ -23,6 +25,22 @@ _BYTES_PER_CALL = 1 << 26
 _UPDATES_PER_CALL = 256
 
 
+@dataclass
+class Source:
+    """What an off-policy agent has learned from.
+
+    Attributes:
+        is_offline: Whether that was last logs, and not its own steps.
+        began_offline: Whether it first learned from logs, and so has a policy to warm up with.
+        has_own_n_step: Whether the user chose `n_step`. Otherwise, logs are learned from one step at a time, since
+            longer returns would be those of the policy that was logged.
+    """
+
+    is_offline: bool = False
+    began_offline: bool = False
+    has_own_n_step: bool = False
+
+
 class ReplayMemory(Memory):
     """Stores steps, and learns from samples of them.
 
@@ -37,8 +55,9 @@ class ReplayMemory(Memory):
     """
 
     def __init__(
-        self, agent: OffPolicyAlgorithm, training: Training, samples_itself: bool, recall: Recall | None
+        self, agent: OffPolicyAlgorithm, training: Training, samples_itself: bool, recall: Recall | None, source: Source
     ) -> None:
+        self.source = source
         self.agent, self.replay, self.samples_itself, self._recall = agent, agent.replay, samples_itself, recall
         self._training, self._clock, self._scaling = training, training.learner.clock, training.scaling
         self.window = recall.window if recall else Window(agent.window) if agent.window > 1 else None
@@ -59,11 +78,36 @@ class ReplayMemory(Memory):
         self.replay._add(steps)
         self._scaling.see_observations(steps.observation)
         if steps.stream[0] != LOGGED_STREAM:
+            self.set_offline(False)
             self._clock.steps += count
             # By the replay's count: one that was not saved must fill again, however long the agent has lived.
             past_warmup, rate = self.storage.added - self.agent.warmup_steps, self.agent.updates_per_step
             self.updates_due += max(min(count, past_warmup), 0) * rate
             self._usual = trajectory.reward.size * rate
+
+    def set_offline(self, offline: bool) -> None:
+        """Compiled code holds this as a constant, and offline also the number of steps."""
+        if offline or self.source.is_offline:
+            self._training.learner.compiler.forget()
+        self.source.is_offline = offline
+        self.source.began_offline |= offline and not self._clock.steps
+
+    @contextlib.contextmanager
+    def borrowing(self, steps: Trajectory) -> Iterator[None]:
+        """Meanwhile it draws from these logged steps alone."""
+        own = self.storage
+        self.replay._lent = HostStorage(len(steps.reward), own.spec, own.keeps_states, own.prioritized)
+        try:
+            self.add(steps)
+            del steps
+            yield
+        finally:
+            self.replay._lent = None
+
+    def horizon(self) -> Horizon:
+        return Horizon(
+            self.agent.gamma, 1 if self.source.is_offline and not self.source.has_own_n_step else self.agent.n_step
+        )
 
     def is_due(self) -> bool:
         return self.updates_due + 1e-9 >= 1
@@ -134,23 +178,26 @@ class ReplayMemory(Memory):
 
     def random_steps(self) -> int:
         """How many of the agent's first actions are random."""
-        return 0 if self._training.regularizer.has_imitated else self.agent.warmup_steps
+        return 0 if self._training.regularizer.has_imitated or self.source.began_offline else self.agent.warmup_steps
 
     def is_warming_up(self) -> bool:
         return max(self._clock.steps, len(self.storage)) < self.random_steps()
 
     def is_empty(self) -> bool:
-        return not len(self.storage)
+        return not len(self.replay)
 
     def cut(self) -> None:
         self._scaling.cut()
         self.storage.cut()
 
     def get_state(self) -> dict[str, Any]:
-        return {"debt": self.updates_due}
+        return {"debt": self.updates_due, "source": asdict(self.source)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.updates_due = state["debt"]
+        if (source := state.get("source", {})) and source != asdict(self.source):
+            vars(self.source).update(source)
+            self._training.learner.compiler.forget()
 
     def _updates(self, usual: float) -> Updates[Sample]:
         def make() -> Updates[Sample]:
@@ -179,9 +226,7 @@ class ReplayMemory(Memory):
         spec, first = self.storage.spec, np.zeros(size, int)
         storage = HostStorage(1, spec, self.storage.keeps_states)
         storage.add(Trajectory.zeros(spec, (1,), bool(self._training.masking.used)))
-        return batches.sample(storage, first, None, Horizon(1.0, self.agent.n_step), self.window, first)._replace(
-            slots=None
-        )
+        return batches.sample(storage, first, None, self.horizon(), self.window, first)._replace(slots=None)
 
     def _batches(self, sample: Sample) -> BatchAt:
         most = sample.steps["reward"].shape[0] // self.draws

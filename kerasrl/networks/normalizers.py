@@ -10,6 +10,7 @@ from keras import ops
 from kerasrl._types import Nest, Tensor
 from kerasrl.backend.private_layers import replace_layers
 from kerasrl.spaces.observations import Leaf, ObservationLayout
+from kerasrl.spaces.tables import Columns
 
 # How a leaf reaches the networks: one-hot or in [0, 1]; as integers; or as floats that a network rescales.
 Coding = Literal["coded", "integer", "unscaled"]
@@ -88,6 +89,9 @@ class ObservationCoder(keras.Layer):
                 coded[index] = value * moments.pixel_gain(pixel_scale(leaf))
             else:
                 coded[index] = moments.standardize(value)
+        for index, leaf in enumerate(self.observations.leaves):
+            if leaf.columns is not None:
+                coded[index] = _code_columns(ops.cast(values[index], "float32"), coded[index], leaf.columns)
         return self.observations.nest(coded)
 
     def update(self, leaves: Sequence[np.ndarray]) -> None:
@@ -95,6 +99,12 @@ class ObservationCoder(keras.Layer):
             batch = leaves[index]
             if self.observations.leaves[index].is_image:
                 batch = batch[:: 1 + batch.size // _MEASURED_PIXELS].ravel()
+            elif self.observations.leaves[index].columns is not None and (missing := np.isnan(batch)).any():
+                known = (~missing).sum(axis=0)
+                means = np.where(
+                    known, np.nansum(batch, axis=0, dtype=float) / np.maximum(known, 1), moments.mean.numpy()
+                )
+                batch = np.where(missing, means.astype(batch.dtype), batch)
             moments.update(batch)
 
 
@@ -118,6 +128,8 @@ class RewardScaler(keras.Layer):
 
 
 def coded_shape(leaf: Leaf, coding: Coding) -> tuple[int, ...]:
+    if leaf.columns is not None:
+        return (leaf.columns.coded_width,)
     return (int(leaf.sizes.sum()),) if leaf.sizes is not None and coding == "coded" else leaf.shape
 
 
@@ -159,3 +171,23 @@ def _code(value: Tensor, leaf: Leaf, coding: Coding) -> Tensor:
         return one_hot(value, leaf)
     value = ops.cast(value, "float32")
     return value * pixel_scale(leaf) if leaf.is_image and coding == "coded" else value
+
+
+def _code_columns(raw: Tensor, scaled: Tensor, columns: Columns) -> Tensor:
+    """The numbers, with 0 for a missing one; a one-hot code for each category; and a flag for each gap."""
+    places = {name: place for place, name in enumerate(columns.names)}
+    bounds = [(0, len(columns.labels[name]) - 1) if name in columns.labels else (-3e38, 3e38) for name in places]
+    low, high = np.array(bounds, np.float32).T
+    known = ops.logical_and(raw >= low, raw <= high)
+    numbers = [place for name, place in places.items() if name not in columns.labels]
+    entries = [places[name] for name, labels in columns.labels.items() for _ in labels]
+    codes = np.array([code for labels in columns.labels.values() for code in range(len(labels))], np.float32)
+
+    def take(values: Tensor, index: Sequence[int]) -> Tensor:
+        return ops.take(values, np.array(index, np.int32), axis=len(values.shape) - 1)
+
+    # By `isnan`, or ONNX's converter would multiply the NaN by 0.
+    parts = [take(ops.where(ops.isnan(raw), 0.0, scaled), numbers)] if numbers else []
+    parts += [ops.cast(ops.equal(take(raw, entries), codes), "float32")] if entries else []
+    parts += [take(1 - ops.cast(known, "float32"), [places[name] for name in columns.gaps])] if columns.gaps else []
+    return ops.concatenate(parts, axis=-1)

@@ -1,10 +1,11 @@
 """The policy alone, for serving: raw observations in, actions for the environment out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from kerasrl import _checks
@@ -14,6 +15,7 @@ from kerasrl.saving import checkpoint, files
 from kerasrl.saving.input_names import input_names
 from kerasrl.spaces.observations import Leaf, Observation
 from kerasrl.spaces.spec import Spec
+from kerasrl.spaces.tables import Columns
 
 Query = Callable[[Observation, Tensor | None], Tensor]
 
@@ -46,13 +48,17 @@ def check_outputs(outputs: str | Sequence[str]) -> list[str]:
     return [check("outputs", name) for name in ([outputs] if isinstance(outputs, str) or not outputs else outputs)]
 
 
-def export(model: keras.Model, path: str, format: str, spec: Spec, masking: Masking, served: Served) -> None:
+def export(
+    model: keras.Model, path: str, format: str, spec: Spec, masking: Masking, served: Served, explore: float | None
+) -> None:
     _checks.one_of("tf_saved_model", "litert", "onnx")("format", format)
     if format != "tf_saved_model" and any("16" in layer.compute_dtype for layer in all_layers(model)):
         raise ValueError(
             f'`format="{format}"` needs float32, and this agent uses mixed precision. Save its weights, make it '
             "again in float32, call `load_weights(path, training_state=False)`, and export that."
         )
+    if explore is not None:
+        _check_explore(explore, format, spec, served)
     # Imported here, since training on JAX must not load TensorFlow.
     from kerasrl.backend.serving import Input, Servable
 
@@ -65,8 +71,12 @@ def export(model: keras.Model, path: str, format: str, spec: Spec, masking: Mask
         inputs[mask] = Input((actions.mask_width,), np.bool_, np.bool_, None)
     if spec.state_size:
         inputs["state"] = Input((spec.state_size,), np.float32, np.float32, _FINITE)
+    columns: dict[str, Sequence[Any] | None] = {}
+    if isinstance(table := spec.observations.space, Columns):
+        ours = [name for name in inputs if name != "observation"]
+        columns = dict(zip(input_names(ours + table.names)[len(ours) :], map(table.labels.get, table.names)))
     # In ONNX, an output cannot have the name of an input.
-    taken = list(inputs) if format == "onnx" else []
+    taken = [*inputs, *columns] if format == "onnx" else []
     names = input_names(taken + ["_".join(map(str, ("action", *path))) for path in actions.leaves])[len(taken) :]
     outputs = dict(zip(names, actions.leaves))
     outputs = outputs if served.gives_action else {}
@@ -89,11 +99,29 @@ def export(model: keras.Model, path: str, format: str, spec: Spec, masking: Mask
             "export to another folder."
         )
     with files.writing(path, make_parents=True) as staged:
-        Servable(policy, inputs, dtypes, noise, mask, actions.sizes).write(staged, format)
+        labels, exploring = (
+            getattr(actions.space, "labels", None),
+            None if explore is None else (explore, actions.space),
+        )
+        Servable(policy, inputs, dtypes, noise, mask, actions.sizes, columns, labels, exploring).write(staged, format)
+
+
+def _check_explore(explore: float, format: str, spec: Spec, served: Served) -> None:
+    _checks.number(0, 1, above=True)("explore", explore)
+    space = spec.actions.space
+    if format != "tf_saved_model" or not served.gives_action:
+        raise ValueError('`explore` needs a SavedModel, with "action" among its outputs.')
+    if not (
+        spec.actions.single
+        or (isinstance(space, spaces.Box) and space.dtype.kind == "f" and spec.actions.bounded.all())
+    ):
+        raise ValueError(f"`explore` needs Discrete actions, or a Box of floats with bounds. Received: {space}.")
 
 
 def _bounds(leaf: Leaf) -> tuple[ArrayLike, ArrayLike] | None:
     """The values that `act` takes, if the leaf's type has others."""
+    if leaf.columns is not None:
+        return None
     if leaf.sizes is not None:
         return leaf.start, leaf.start + leaf.sizes - 1
     if leaf.space.dtype.kind == "f":

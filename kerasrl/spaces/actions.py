@@ -17,6 +17,7 @@ from gymnasium import spaces
 
 from kerasrl._types import Nest, Tensor
 from kerasrl.spaces.observations import BadValue
+from kerasrl.spaces.tables import Labels, distinct
 
 # Bounds such as float32's maximum stand for "no bound".
 _UNBOUNDED = 1e30
@@ -192,6 +193,18 @@ class DiscreteActions(Actions):
     def allows(self, mask: np.ndarray, action: np.ndarray) -> np.ndarray:
         chosen = np.take_along_axis(mask, action.reshape(len(action), -1) + self._offsets, 1)
         return np.logical_and.reduce(chosen, axis=1)
+
+
+class LabelActions(DiscreteActions):
+    """A table's choices, which users know by their labels. On tensors they stay positions."""
+
+    space: Labels
+
+    def to_env(self, action: np.ndarray) -> np.ndarray:
+        return np.array(self.space.labels, object if isinstance(self.space.labels[0], str) else None)[action]
+
+    def encode(self, action: Any, rows: int) -> np.ndarray:
+        return super().encode(self.space.positions("action", distinct("action", action)), rows)
 
 
 class BoxActions(Actions):

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from kerasrl.spaces.tables import Columns, Labels
+
 Config = dict[str, Any]
 
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict")
@@ -23,6 +25,15 @@ def as_gymnasium(name: str, space: object) -> spaces.Space:
 
 
 def to_config(space: Any, name: str = "space", path: tuple[str | int, ...] = ()) -> Config:
+    if isinstance(space, Columns):
+        return {
+            "kind": "Columns",
+            "names": space.names,
+            "labels": list(map(list, space.labels.items())),
+            "gaps": space.gaps,
+        }
+    if isinstance(space, Labels):
+        return {"kind": "Labels", "labels": space.labels, "ordered": space.ordered}
     kind = next((base.__name__ for base in type(space).__mro__ if base.__name__ in _KINDS), None)
     if kind == "Box":
         low, high = _compact(space.low), _compact(space.high)
@@ -49,6 +60,10 @@ def to_config(space: Any, name: str = "space", path: tuple[str | int, ...] = ())
 
 def from_config(config: Config) -> spaces.Space:
     kind = config["kind"]
+    if kind == "Columns":
+        return Columns(config["names"], dict(config["labels"]), config["gaps"])
+    if kind == "Labels":
+        return Labels(config["labels"], config["ordered"])
     if kind == "Box":
         shape, dtype = tuple(config["shape"]), config["dtype"]
         return spaces.Box(np.full(shape, config["low"], dtype), np.full(shape, config["high"], dtype), shape, dtype)

@@ -12,8 +12,9 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.spaces.actions import Actions, BoxActions, DiscreteActions
+from kerasrl.spaces.actions import Actions, BoxActions, DiscreteActions, LabelActions
 from kerasrl.spaces.observations import BadValue
+from kerasrl.spaces.tables import Labels
 
 Path = tuple[str | int, ...]
 
@@ -27,6 +28,8 @@ class _Part(NamedTuple):
 def describe_actions(space: spaces.Space) -> Actions:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return NestedActions(space)
+    if isinstance(space, Labels):
+        return LabelActions(space)
     return BoxActions(space) if isinstance(space, spaces.Box) else DiscreteActions(space)
 
 

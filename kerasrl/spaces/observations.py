@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl._types import Nest, Tensor
+from kerasrl.spaces.tables import Columns
 
 Index = int | slice | list[int] | np.ndarray | tuple[int | slice | np.ndarray, ...]
 
@@ -78,6 +79,7 @@ class Leaf:
         self.shape: tuple[int, ...] = tuple(space.shape)
         self.is_box = isinstance(space, spaces.Box)
         self.is_image = self.is_box and space.dtype == np.uint8 and len(self.shape) >= 2
+        self.columns = space if isinstance(space, Columns) else None
         self.dtype = _storage_dtype(space)
         self._floats = self.dtype.kind == "f"
         # Categories only: how many values each entry has, and its first.
@@ -116,6 +118,9 @@ class Leaf:
             wrong = (batch < self.start) | (batch >= self.start + self.sizes)
             if wrong.any():
                 raise self._bad(batch, wrong, True, f"Expected a member of {self.space}.")
+        elif self.columns is not None:
+            if (wrong := np.isinf(batch)).any():
+                raise self._bad(batch, wrong, True, "Expected a finite number, or NaN for a missing one.")
         elif self._floats and np.count_nonzero(finite := np.isfinite(batch)) != batch.size:
             raise self._bad(batch, ~finite, True, "Fill or drop missing values in the environment.")
 
@@ -149,7 +154,7 @@ class ObservationLayout:
             except (KeyError, IndexError, TypeError, ValueError) as error:
                 what = f"an observation without {leaf.label}: {observation!r:.100}"
                 raise BadValue(what, f"Expected a member of {self.space}.") from error
-            values.append(value)
+            values.append(value if leaf.columns is None else leaf.columns.read(value))
         return values
 
     def nest(self, values: Sequence[object]) -> Nest:
@@ -164,7 +169,12 @@ class ObservationLayout:
                 (leaf.path, leaf.shape, leaf.dtype, leaf.is_image, leaf.is_box or leaf.space) for leaf in layout.leaves
             ]
 
-        return traits(self) == traits(other)
+        # Plain numbers cannot stand for labels, whose codes only the table's own space knows.
+        tables = [(ours.columns, theirs.columns) for ours, theirs in zip(self.leaves, other.leaves)]
+        agree = all(
+            a == b or (None in (a, b) and not getattr(b if a is None else a, "labels", None)) for a, b in tables
+        )
+        return agree and traits(self) == traits(other)
 
 
 def _storage_dtype(space: Any) -> np.dtype:

@@ -10,6 +10,7 @@ from kerasrl._types import Nest, Tensor
 from kerasrl.spaces.extras import Extras
 from kerasrl.spaces.nested_actions import describe_actions
 from kerasrl.spaces.observations import BadValue, Observation, ObservationLayout
+from kerasrl.spaces.tables import Columns, Labels
 
 _FLOATS = (float, int, np.float64, np.float32)
 
@@ -76,10 +77,10 @@ class Spec:
             kind, ours, theirs = "central critic's", self.central, other.central
         else:
             return
-        raise ValueError(
-            f"This agent was built for the {kind} space {ours}, but {source} has {theirs}. "
-            "Make a new agent, or wrap the environment to match."
-        )
+        fix = "Make a new agent, or wrap the environment to match."
+        if isinstance(ours, Columns | Labels):
+            fix = f"Give it the agent's `{kind}_space`. It then deals in rows by name, and labels, as the table did."
+        raise ValueError(f"This agent was built for the {kind} space {ours}, but {source} has {theirs}. {fix}")
 
 
 def as_rewards(values: Any, rows: int) -> np.ndarray:

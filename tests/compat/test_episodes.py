@@ -117,7 +117,7 @@ def test_pixels_are_stored_as_bytes_and_scaled_by_the_processor_alone():
     agent, recorder = dqn(linear([[0, 0], [1, 5]], (2,)), window=2, processor=Pixels(), nb_steps_warmup=0), Recorder()
     agent.fit(Counter(1), 2, callbacks=[recorder], verbose=0)
     assert recorder.steps[1]["metrics"] == [(5 - 1) ** 2 / 2, 5, 7]
-    assert agent.memory._steps.gather(np.arange(1), gamma=1.0, n_step=1)["observation"].dtype == np.uint8
+    assert agent.memory._steps.observation(np.arange(1)).leaves[0].dtype == np.uint8
 
 
 @pytest.mark.parametrize("split", [lambda x: [x, 10 * x], lambda x: {"a": 10 * x, "b": x}])
