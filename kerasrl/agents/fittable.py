@@ -24,6 +24,7 @@ class FittableModel(SaveableModel):
         env: object,
         steps: int | None = None,
         *,
+        minutes: float | None = None,
         epochs: int | None = None,
         steps_per_epoch: int | None = None,
         num_envs: int | None = None,
@@ -48,8 +49,9 @@ class FittableModel(SaveableModel):
                 game, or a function that makes one. An off-policy agent also takes a `Dataset`, or None for its
                 replay alone, and then steps count updates.
             steps: This call's environment steps, summed over environments.
+            minutes: This call's time, with compiling and validation. With `steps` too, the first to run out ends it.
             epochs: By default 10. Any two of `steps`, `epochs` and `steps_per_epoch` fix the third.
-            steps_per_epoch: By default 10,000, if `steps` is not given. For a `Dataset` it follows the size.
+            steps_per_epoch: By default 10,000, without `steps` or `minutes`. For a `Dataset` it follows the size.
             num_envs: Copies to make of an id or a function. By default 1 off-policy and 8 on-policy, and at least
                 `workers`.
             workers: Processes to spread those copies over. With 0 they run in this one.
@@ -74,6 +76,7 @@ class FittableModel(SaveableModel):
         options = FitOptions(
             env=env,
             steps=steps,
+            minutes=minutes,
             epochs=epochs,
             steps_per_epoch=steps_per_epoch,
             num_envs=num_envs,

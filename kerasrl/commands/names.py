@@ -15,12 +15,13 @@ from kerasrl.agents.agent import Agent
 from kerasrl.agents.ddpg import DDPG
 from kerasrl.agents.dqn import DQN
 from kerasrl.agents.impala import IMPALA
+from kerasrl.agents.iql import IQL
 from kerasrl.agents.ppo import PPO
 from kerasrl.agents.sac import SAC
 from kerasrl.agents.td3 import TD3
 from kerasrl.commands import modules
 
-_AGENTS = {cls.__name__: cls for cls in (A2C, DDPG, DQN, IMPALA, PPO, SAC, TD3)}
+_AGENTS = {cls.__name__: cls for cls in (A2C, DDPG, DQN, IMPALA, IQL, PPO, SAC, TD3)}
 
 
 def agent_class(name: str) -> type[Agent]:

@@ -71,22 +71,6 @@ class Log(keras.callbacks.Callback):
             self._columns = dict.fromkeys(key for each in self._rows for key in each)
 
 
-class _Deadline(keras.callbacks.Callback):
-    def __init__(self, folder: SeedFolder, log: Log, seconds: float) -> None:
-        super().__init__()
-        self._folder, self._log, self._seconds = folder, log, seconds
-
-    def on_train_begin(self, logs: object = None) -> None:
-        """A run may have been killed after its time was up."""
-        rows = self._folder.read_log()
-        if rows and rows[-1]["seconds"] >= self._seconds and rows[-1]["epoch"] == self._folder.backed_up_epoch():
-            self.model.stop_training = True
-
-    def on_train_batch_end(self, batch: int, logs: object = None) -> None:
-        if self._log.seconds() >= self._seconds:
-            self.model.stop_training = True
-
-
 def train(folder: SeedFolder, verbose: int | str) -> None:
     settings = read_json(folder.settings)
     seed, run = settings.pop("seed"), Run(**settings)
@@ -109,8 +93,6 @@ def train(folder: SeedFolder, verbose: int | str) -> None:
             callbacks.insert(0, keras.callbacks.SwapEMAWeights(swap_on_epoch=True))
         if run.stop_at is not None:
             callbacks.append(StopAt(_MONITOR, run.stop_at))
-        if run.minutes is not None:
-            callbacks.append(_Deadline(folder, log, 60 * run.minutes))
         agent.fit(
             env,
             **run.budget(agent.rollout_steps),

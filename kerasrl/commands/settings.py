@@ -18,7 +18,6 @@ from kerasrl.agents.agent import Agent
 from kerasrl.agents.assignments import OPTIMIZER_NAMES
 from kerasrl.agents.settings import argument_names
 from kerasrl.commands import names
-from kerasrl.fitting.budget import ENDLESS
 from kerasrl.fitting.logs import check_info_keys
 
 _MOST_BYTES, _MOST_SEEDS = 2**20, 1000
@@ -68,8 +67,8 @@ class Run:
             setattr(self, name, check_kwargs(name, getattr(self, name)))
         if self.steps is None and self.minutes is None:
             raise ValueError("Give a budget: `steps`, `minutes` or both.")
-        if self.epochs and (self.steps is None or self.steps_per_epoch):
-            raise ValueError("`epochs` splits `steps`. Give it with `steps`, and without `steps_per_epoch`.")
+        if self.epochs and self.steps_per_epoch:
+            raise ValueError("`epochs` splits the budget. Give it without `steps_per_epoch`.")
 
     def environments(self) -> tuple[object, object]:
         """For training, and for validation."""
@@ -91,11 +90,11 @@ class Run:
 
     def budget(self, cycle: int) -> dict[str, Any]:
         """The arguments of `fit`."""
-        if self.steps is None:
-            return {"steps": ENDLESS, "steps_per_epoch": self.steps_per_epoch or 50_000}
+        totals = {"steps": self.steps, "minutes": self.minutes}
         if self.steps_per_epoch:
-            return {"steps": self.steps, "steps_per_epoch": self.steps_per_epoch}
-        return {"steps": self.steps, "epochs": self.epochs or max(min(_EPOCHS, self.steps // cycle), 1)}
+            return totals | {"steps_per_epoch": self.steps_per_epoch}
+        most = _EPOCHS if self.steps is None else max(self.steps // cycle, 1)
+        return totals | {"epochs": self.epochs or min(_EPOCHS, most)}
 
     def to_json(self, seed: int) -> str:
         return json.dumps({"seed": seed, **dataclasses.asdict(self)}, indent=2) + "\n"

@@ -21,6 +21,7 @@ class Position:
 
     def __init__(self, callbacks: Sequence[Callback], task: str) -> None:
         self.epoch = self.spent = 0
+        self.seconds = 0.0
         self._callbacks, self._task = callbacks, task
         self._backs_up = any(isinstance(callback, BackupAndRestore) for callback in callbacks)
 
@@ -29,13 +30,15 @@ class Position:
         watchers = monitors.by_key(self._callbacks).items() if self._backs_up else ()
         best = {k: c.best_weights for k, c in watchers if isinstance(c, EarlyStopping) and c.best_weights}
         progress = {"epoch": self.epoch, "spent": self.spent, "monitors": monitors.remember(self._callbacks)}
-        return SavedPosition(progress | {"task": self._task}, best)
+        return SavedPosition(
+            progress | {"task": self._task} | ({"seconds": self.seconds} if self.seconds else {}), best
+        )
 
     def resume(self, position: SavedPosition, locate: Callable[[str], str]) -> None:
         saved, best_weights = position
         if (task := saved.get("task", "fit")) != self._task:
             raise ValueError(f"This backup is from `{task}`, not `{self._task}`. Give each a `backup_dir` of its own.")
-        self.epoch, self.spent = saved["epoch"], saved["spent"]
+        self.epoch, self.spent, self.seconds = saved["epoch"], saved["spent"], saved.get("seconds", 0.0)
         monitors.recall(self._callbacks, saved["monitors"])
         for key, callback in monitors.by_key(self._callbacks).items():
             if key in best_weights:

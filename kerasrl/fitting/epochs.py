@@ -9,7 +9,7 @@ import keras
 from keras.callbacks import BackupAndRestore, Callback, History, TerminateOnNaN
 
 from kerasrl.fitting import backup, monitors, tuners
-from kerasrl.fitting.budget import Budget
+from kerasrl.fitting.budget import Budget, Timer
 from kerasrl.fitting.evaluation import Validation
 from kerasrl.fitting.hooks import Hooks
 from kerasrl.fitting.interrupts import Interrupts
@@ -43,6 +43,7 @@ class Epochs:
         self._worst_scores = tuners.worst_scores(hooks.callbacks)
         self._zero_sum = ZeroSumWatch(members, has_opponent="win_rate" in loop.keys)
         self._spent, self._diverged = 0, False
+        self._is_timed = self._is_late = self._knows_epochs = False
 
     def check_monitors(self, complete: bool) -> None:
         """`complete` says whether the keys of `train_step` are known."""
@@ -60,6 +61,7 @@ class Epochs:
     def run(self, budget: Budget, initial_epoch: int, verbose: int | str) -> None:
         position = self._position
         position.epoch, position.spent = initial_epoch, budget.spent_after(initial_epoch)
+        position.seconds = budget.seconds_after(initial_epoch)
         tuners.check_hyperband(self._hooks.callbacks, budget)
         with contextlib.ExitStack() as stack:
             stack.callback(self._hooks.undo_swaps)
@@ -69,21 +71,29 @@ class Epochs:
                 if learner.optimizers is not None:
                     # A run that begins averages its own weights, and not those from before an edit.
                     learner.optimizers.follow_weights(restart=not (position.epoch or position.spent))
-            self._spent, resumed = position.spent, budget.resumed(position.epoch, position.spent)
+            self._spent, resumed = position.spent, budget.resumed(position.epoch, position.spent, position.seconds)
+            self._timer = Timer(budget, position.seconds)
+            self._is_timed, self._is_late = budget.seconds < math.inf, position.seconds >= budget.seconds
+            self._knows_epochs = not (self._is_timed and budget.steps_per_epoch)
             stack.enter_context(self._interrupts)
-            progress = stack.enter_context(contextlib.closing(Progress(verbose, budget.steps, self._spent)))
+            progress = Progress(verbose, budget.steps, self._spent, seconds=budget.seconds, passed=position.seconds)
+            stack.callback(progress.close)
             logs: dict[str, float] = {}
             epochs = budget.epochs + resumed.earlier
             for epoch in range(position.epoch, epochs):
-                if self._model.stop_training or budget.is_used_up(self._spent, self._loop.size):
+                if self._model.stop_training or self._is_late or budget.is_used_up(self._spent, self._loop.size):
                     break
+                self._timer.start_epoch(epochs - epoch)
                 self._model.reset_metrics()
                 self._hooks.each("on_epoch_begin", epoch, {})
                 with contextlib.ExitStack() as training:
                     for learner in self._learners:
                         training.enter_context(learner.training())
-                    self._run_cycles(resumed.spent_after(epoch + 1), progress)
+                    was_cut = self._run_cycles(resumed.spent_after(epoch + 1), progress)
+                # With epochs of so many steps, the time cuts only the last one short.
+                self._is_late = self._timer.is_up() or (was_cut and budget.steps_per_epoch is not None)
                 logs = self._end_epoch(epoch, epochs, progress)
+                self._is_late |= self._timer.is_up()
             self._loop.close()
             for learner in self._learners:
                 learner.finish()
@@ -112,33 +122,36 @@ class Epochs:
         listeners = Listeners(hooks.extra("on_env_step"), hooks.extra("on_episode_end"), self._logs.info_keys, watched)
         self._loop.begin(listeners, restored is not None)
 
-    def _run_cycles(self, goal: int, progress: Progress) -> None:
-        """At least one, and then until `goal` steps are spent."""
+    def _run_cycles(self, goal: int, progress: Progress) -> bool:
+        """At least one, and then until `goal` steps are spent. Returns whether the epoch's time ran out first."""
         logs = self._logs
         starters = self._hooks.watching("on_train_batch_begin", "on_batch_begin")
         enders = self._hooks.watching("on_train_batch_end", "on_batch_end")
         has_listeners = starters or enders or self._hooks.extra("on_env_step") or self._hooks.extra("on_episode_end")
         logs.start_epoch()
-        batch = 0
-        while batch == 0 or (self._spent < goal and not self._model.stop_training):
+        batch, is_last = 0, False
+        while batch == 0 or (self._spent < goal and not is_last and not self._model.stop_training):
+            is_last = self._timer.start_cycle()
             for callback in starters:
                 callback.on_train_batch_begin(batch, {})
             for learner in self._learners:
                 if has_listeners:
                     learner.follow_edits()
                 learner.call_rate_functions()
-            cycle = self._loop.cycle(self._interrupts, goal - self._spent)
+            cycle = self._loop.cycle(self._interrupts, 1 if is_last else goal - self._spent)
             logs.add_cycle(cycle)
             self._zero_sum.add(cycle.episodes)
             self._spent += cycle.steps
             for name, report in cycle.reports.items():
                 if report.diverged:
                     self._stop_diverged(name)
-            if progress.advance(self._spent):
+            if progress.advance(self._spent, self._timer.seconds()):
                 progress.show(logs.read())
             if enders:
                 self._end_batch(enders, batch, logs.read())
             batch += 1
+            self._timer.end_cycle()
+        return is_last
 
     def _end_batch(self, callbacks: list[Callback], batch: int, values: dict[str, float]) -> None:
         for callback in self._unharmed(callbacks):
@@ -149,14 +162,15 @@ class Epochs:
     def _end_epoch(self, epoch: int, epochs: int, progress: Progress) -> dict[str, float]:
         logs, validation = self._logs, self._validation
         # A tuner's trial that ended before its first validation would have no score.
-        last = epoch + 1 == epochs or self._model.stop_training
+        last = epoch + 1 == epochs or self._model.stop_training or self._is_late
         owed = last and any(key.startswith("val_") for key in self._worst_scores.keys() & logs.unmeasured())
         if validation.measures and (validation.is_due(epoch) or owed) and not self._diverged:
             logs.add_validation(validation.run(self._hooks))
         values = logs.read()
         stale, unmeasured = logs.values.keys() - logs.fresh, logs.unmeasured()
         self._position.epoch, self._position.spent = epoch + 1, self._spent
-        progress.report_epoch(epoch, epochs, values, logs.info_keys)
+        self._position.seconds = self._timer.seconds() if self._is_timed else 0.0
+        progress.report_epoch(epoch, epochs if self._knows_epochs else None, values, logs.info_keys)
         self._zero_sum.check([*map(monitors.monitor_of, self._hooks.callbacks), *self._worst_scores], values)
         for callback in self._unharmed(self._hooks.callbacks):
             if isinstance(callback, BackupAndRestore):

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import math
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 
@@ -43,6 +44,7 @@ class FitOptions:
 
     env: object
     steps: int | None
+    minutes: float | None
     epochs: int | None
     steps_per_epoch: int | None
     num_envs: int | None
@@ -59,6 +61,8 @@ class FitOptions:
     verbose: int | str
 
     def __post_init__(self) -> None:
+        self._started = time.monotonic()
+        self.minutes = _checks.optional(_checks.positive)("minutes", self.minutes)
         self.steps, self.epochs, self.steps_per_epoch = check_budget(self.steps, self.epochs, self.steps_per_epoch)
         self.logged_infos = check_info_keys(self.info_keys)
         self.num_envs = _checks.optional(_checks.count)("num_envs", self.num_envs)
@@ -88,7 +92,8 @@ class FitOptions:
             )
 
     def budget(self, cycle: int) -> Budget:
-        return Budget.plan(self.steps, self.epochs, self.steps_per_epoch, cycle)
+        budget = Budget.plan(self.steps, self.epochs, self.steps_per_epoch, cycle, self.minutes)
+        return replace(budget, started=self._started)
 
 
 def _by_prefix(validation_env: object) -> dict[str, object]:
@@ -121,7 +126,7 @@ def open_fit(
                 stack.enter_context(hindsight.reward.training_on(options.env, access))
         validation, budget = _open_validation(members, options, stack), options.budget(loop.size)
         callbacks = stack.enter_context(backup.prepared(checkpoints, as_list(options.callbacks)))
-        cycles = math.ceil(budget.spent_after(1) / loop.size)
+        cycles = math.ceil(budget.spent_after(1) / loop.size) if budget.steps_per_epoch or not options.minutes else None
         hooks = Hooks(model, callbacks, {"verbose": options.verbose, "epochs": budget.epochs, "steps": cycles}, True)
         with contextlib.ExitStack() as locks:
             for parts in built.values():
@@ -178,7 +183,7 @@ def _open_offline(member: Member, options: FitOptions, stack: contextlib.ExitSta
             steps = read_logged(parts.spec, parts.masking, dataset)
             assert steps is not None
             stack.enter_context(memory.borrowing(parts.adopt_logged(steps)))
-            if options.steps is None and options.steps_per_epoch is None:
+            if options.steps is None and options.steps_per_epoch is None and options.minutes is None:
                 options.steps_per_epoch = updates_per_epoch(len(dataset), dataset.episodes, memory.agent.batch_size)
         if not parts.clock.steps:
             memory.agent.prepare_for_logs()

@@ -21,11 +21,12 @@ def worst_scores(callbacks: Sequence[Callback]) -> dict[str, float]:
 
 def check_hyperband(callbacks: Sequence[Callback], budget: Budget) -> None:
     """Hyperband shortens a trial through `epochs`, which `steps` defeats."""
+    total = f"steps={budget.steps}" if budget.seconds == math.inf else f"minutes={budget.seconds / 60:g}"
     for callback in callbacks if budget.total_given else ():
         hyperparameters = getattr(getattr(callback, "trial", None), "hyperparameters", None)
         if "tuner/epochs" in getattr(hyperparameters, "values", ()):
             warnings.warn(
-                f"Hyperband sets each trial's length through `epochs`, but `steps={budget.steps}` gives even its "
-                "shortest trials that many steps. Pass `steps_per_epoch` to `search` in place of `steps`.",
+                f"Hyperband sets each trial's length through `epochs`, but `{total}` gives even its shortest "
+                "trials that budget. Pass `steps_per_epoch` to `search` in its place.",
                 stacklevel=2,
             )

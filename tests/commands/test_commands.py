@@ -19,8 +19,6 @@ from kerasrl.commands import names
 from kerasrl.commands.folder import SeedFolder, write_table, write_text
 from kerasrl.commands.seed import Log
 from kerasrl.commands.train import format_table, train
-from kerasrl.fitting.budget import ENDLESS
-from kerasrl.fitting.progress import Progress
 
 MODULE = """
 import os, time, gymnasium, numpy as np
@@ -281,9 +279,9 @@ def test_an_interrupt_of_the_command_alone_ends_its_seed(tmp_path):
             process.kill()
 
 
-def test_a_run_with_no_end_in_steps_or_episodes(tmp_path, monkeypatch, capsys):
-    Progress(2, ENDLESS).report_epoch(0, 9, {"episode_return": 1}, ())
-    assert capsys.readouterr().out == "Epoch 1 - episode_return: 1\n"
+def test_a_run_with_no_end_in_steps_or_episodes(tmp_path, monkeypatch):
+    timed = planned(monkeypatch, "A2C", "shop:Shop", "--minutes", "2").run
+    assert timed.budget(32) == {"steps": None, "minutes": 2, "epochs": 20}
     experiment = planned(monkeypatch, "A2C", "shop:Shop", "--steps", "9", "--out", "out")
     folder = SeedFolder(tmp_path / "out/seed-0")
     write_text(folder.settings, experiment.run.to_json(0))
