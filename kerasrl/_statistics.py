@@ -1,10 +1,18 @@
-"""How sure a mean over a few seeds is."""
+"""How sure a mean over a few seeds or episodes is."""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 # The 97.5% quantile of Student's t for 0 to 5 degrees of freedom, and of the normal distribution.
 _FIRST_QUANTILES, _NORMAL = (np.nan, 12.706, 4.303, 3.182, 2.776, 2.571), 1.95996
+
+
+class Interval(NamedTuple):
+    mean: float
+    low: float
+    high: float
 
 
 def mean_and_interval(samples: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

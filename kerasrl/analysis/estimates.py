@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kerasrl._statistics import Interval
 from kerasrl.analysis.features import Features
 from kerasrl.analysis.logged import LoggedSteps, NotCovered
 from kerasrl.analysis.support import BoxSupport, ChoiceSupport
 
-__all__ = ["Estimator", "LoggedSteps", "NotCovered"]
+__all__ = ["Estimate", "Estimator", "LoggedSteps", "NotCovered"]
 
+ESTIMATE_KEYS = ["episode_return", "episode_return_low", "episode_return_high", "logged_return"]
+ESTIMATE_KEYS += ["gain", "gain_low", "gain_high", "coverage"]
 _MIN_EPISODES = 20
 _FOLDS = 5
 # The features of a block of episodes hold about this many numbers. The models are fitted on `_FOLDS` blocks.
@@ -27,7 +30,7 @@ _RIDGE_TOLERANCE = 0.03
 _RATIO_SMOOTHING = 50
 _RESAMPLES = 1000
 _COVERAGE_TO_ESTIMATE = 0.5
-_COVERAGE_TO_GAIN = 0.95
+COVERAGE_TO_GAIN = 0.95
 
 
 def doubly_robust(start_value: np.ndarray, weight: np.ndarray, error: np.ndarray, episode: np.ndarray) -> np.ndarray:
@@ -48,6 +51,52 @@ def margin_of_error(scores: np.ndarray, surprise: float, confidence: float) -> f
     spread = np.maximum(drawn.std(axis=1), sums.std() / 4)
     multiple = np.quantile(np.abs(drawn.mean(axis=1)) / spread, confidence)
     return float(multiple * sums.std() * len(sums) / len(scores))
+
+
+class Estimate(NamedTuple):
+    """What some logs say about one policy, in the units of their rewards.
+
+    Attributes:
+        scores: Each episode's estimate, under two weightings. The first is the best, and intervals span both.
+        surprise: How far off an episode that the logs lack may be.
+        doubt: The bias that may be left.
+        widening: Of the noise, for the error of models that the episodes share.
+    """
+
+    scores: np.ndarray
+    surprise: float = 0.0
+    doubt: float = 0.0
+    widening: float = 1.0
+    coverage: float = 1.0
+
+    def mean(self, confidence: float = 0.95) -> Interval:
+        means = self.scores.mean(axis=1)
+        noise = max(margin_of_error(each, self.surprise, confidence) if self._varies() else 0.0 for each in self.scores)
+        margin = self.widening * noise + self.doubt
+        return Interval(float(means[0]), float(means.min() - margin), float(means.max() + margin))
+
+    def gain_over(self, other: "Estimate", confidence: float = 0.95) -> Interval:
+        """Episode by episode. No gain is claimed for a policy, or over one, that the logs support thinly."""
+        surprise, widening = max(self.surprise, other.surprise), max(self.widening, other.widening)
+        gain, low, high = Estimate(self.scores - other.scores, surprise, self.doubt + other.doubt, widening).mean(
+            confidence
+        )
+        is_thin = min(self.coverage, other.coverage) < COVERAGE_TO_GAIN
+        return Interval(
+            gain, min(low, 0.0) if is_thin else low, max(high, 0.0) if other.coverage < COVERAGE_TO_GAIN else high
+        )
+
+    def _varies(self) -> bool:
+        return bool(self.surprise or np.ptp(self.scores))
+
+
+def figures(estimate: Estimate, baseline: Estimate, logged: Estimate, confidence: float = 0.95) -> dict[str, float]:
+    """What `evaluate` returns for a dataset, with the gain over `baseline`."""
+    mean, low, high = estimate.mean(confidence)
+    logged_return = float(logged.scores[0].mean())
+    low = min(low, logged_return) if estimate.coverage < COVERAGE_TO_GAIN else low
+    gain = (0.0, 0.0, 0.0) if estimate is baseline else estimate.gain_over(baseline, confidence)
+    return dict(zip(ESTIMATE_KEYS, (mean, low, high, logged_return, *gain, estimate.coverage)))
 
 
 class _Block(NamedTuple):
@@ -94,7 +143,8 @@ def _not_covered(coverage: float, *, for_actions: bool) -> NotCovered:
         cause, fix = "It leads to states that the logged episodes never, or hardly ever, reached", "log more episodes"
     return NotCovered(
         f"The logs support only {coverage:.0%} of this policy's decisions. {cause}, so they cannot tell what it "
-        f"earns. Keep the policy nearer to the logged one, or {fix}."
+        f"earns. Keep the policy nearer to the logged one, or {fix}.",
+        coverage,
     )
 
 
@@ -103,6 +153,7 @@ class Estimator:
 
     Attributes:
         estimated_propensities: Whether the logs have none, so that they are estimated from the features.
+        logged: The episodes' own returns.
 
     Raises:
         NotCovered: If there are too few episodes.
@@ -134,6 +185,7 @@ class Estimator:
         self._reward = (reward - offset) / self._unit
         self._returns = np.bincount(self._episode, self._reward)
         self._logged_return = float(reward.sum() / len(lengths))
+        self.logged = Estimate(np.tile(np.bincount(self._episode, reward), (2, 1)))
 
         self._features = Features(steps, time)
         count = int(np.clip(np.ceil(len(ended) * self._features.size / _BLOCK_SIZE), _FOLDS, len(lengths)))
@@ -180,6 +232,10 @@ class Estimator:
         """
         if not 0 < confidence < 1:
             raise ValueError(f"`confidence` must be between 0 and 1, such as 0.95. Received: {confidence}")
+        return figures(self.judge(policy), self.logged, self.logged, confidence)
+
+    def judge(self, policy: np.ndarray) -> Estimate:
+        """What `estimate` sums up."""
         policy = self._checked(policy)
         overlap = self._support.overlap(policy)
         if overlap.supported.mean() < 0.05:
@@ -196,7 +252,6 @@ class Estimator:
             raise _not_covered(coverage, for_actions=actions <= states)
 
         scores = [doubly_robust(fit.start_value, weight, fit.error, self._episode) for weight in weights]
-        gain = float(np.mean(scores[0] - self._returns))
         # An unsupported decision may earn anything from the worst logged return to the best.
         doubt = (1 - coverage) * max(float(np.ptp(self._returns)), 1.0)
         if not self._steps.choices:
@@ -205,27 +260,8 @@ class Estimator:
 
         # The whole range of the rewards, at a typical weight.
         surprise = max(1.0, *(float(np.sum(weight**2) / (np.abs(weight).sum() + 1e-9)) for weight in weights))
-
-        def interval(baseline: np.ndarray | float) -> np.ndarray:
-            means = [np.mean(score - baseline) for score in scores]
-            noise = max(margin_of_error(score - baseline, surprise, confidence) for score in scores)
-            margin = self._widening * noise + doubt
-            return self._unit * np.array([min(means) - margin, max(means) + margin])
-
-        low, high = self._logged_return + interval(self._returns.mean())
-        gain_low, gain_high = interval(self._returns)
-        if coverage < _COVERAGE_TO_GAIN:
-            low, gain_low = min(low, self._logged_return), min(gain_low, 0.0)
-        return {
-            "episode_return": self._logged_return + self._unit * gain,
-            "episode_return_low": float(low),
-            "episode_return_high": float(high),
-            "logged_return": self._logged_return,
-            "gain": self._unit * gain,
-            "gain_low": float(gain_low),
-            "gain_high": float(gain_high),
-            "coverage": coverage,
-        }
+        returns = self._logged_return + self._unit * (np.array(scores) - self._returns.mean())
+        return Estimate(returns, self._unit * surprise, self._unit * doubt, self._widening, coverage)
 
     def _block(self, rows: np.ndarray, policy: np.ndarray) -> _Block:
         states = self._features.of_states(rows)

@@ -6,7 +6,11 @@ import numpy as np
 
 
 class NotCovered(ValueError):
-    """The logs say too little about a policy to estimate its return."""
+    """The logs say too little about a policy to estimate its return. `coverage` is None for too few episodes."""
+
+    def __init__(self, message: str, coverage: float | None = None) -> None:
+        super().__init__(message)
+        self.coverage = coverage
 
 
 class LoggedSteps(NamedTuple):

@@ -9,20 +9,26 @@ import keras
 import numpy as np
 
 from kerasrl import _checks
+from kerasrl.experience.datasets import Dataset
 from kerasrl.experience.trajectory import Trajectory
 from kerasrl.fitting import backup
 from kerasrl.fitting.budget import Budget
+from kerasrl.fitting.collecting import collect
 from kerasrl.fitting.epochs import Epochs
 from kerasrl.fitting.evaluation import Measure, Validation
 from kerasrl.fitting.hooks import Hooks, as_list
 from kerasrl.fitting.logs import EpochLogs
 from kerasrl.fitting.loops import OFFLINE_CYCLE, Listeners, OfflineLoop
-from kerasrl.fitting.parts import Parts
+from kerasrl.fitting.parts import ALONE, Members, Parts
 from kerasrl.fitting.progress import check_verbose
+from kerasrl.fitting.rules import is_rule
+from kerasrl.fitting.scoring import EvaluateOptions
 from kerasrl.learning.cloning import CloningPlan
 from kerasrl.learning.logged import read_demonstrations
 from kerasrl.learning.updates import Report
 from kerasrl.saving.checkpoint import RunFiles
+
+_EPISODES = 100
 
 
 @dataclass
@@ -45,6 +51,18 @@ class ImitateOptions:
         self.learning_rate = _checks.positive("learning_rate", self.learning_rate)
         self.rehearsal_updates = _checks.integer(0)("rehearsal_updates", self.rehearsal_updates)
         self.verbose = check_verbose("verbose", self.verbose)
+
+
+def demonstrate(members: Members, given: object, env: object, episodes: int | None, max_steps: int | None) -> object:
+    """The steps that a rule takes in `env`. Any other demonstrations stay as they are."""
+    if not is_rule(given):
+        if not (env is None and episodes is None and max_steps is None):
+            raise ValueError("`env`, `episodes` and `max_episode_steps` apply to a rule, which is a plain function.")
+        return given
+    if env is None or isinstance(env, Dataset):
+        raise ValueError("A rule needs an environment to play in, as in `agent.imitate(rule, env=make_env)`.")
+    options = EvaluateOptions(env, _EPISODES if episodes is None else episodes, max_episode_steps=max_steps)
+    return collect(members._replace(scripts={ALONE: given}), options, (), ())
 
 
 class CloningLoop(OfflineLoop):

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +12,13 @@ from kerasrl.acting.collector import Episode, Hook
 from kerasrl.acting.policy import Mode
 from kerasrl.envs.infos import InfoKeys
 from kerasrl.envs.local import LocalPool
+from kerasrl.envs.make import Fallback
 from kerasrl.envs.open import open_pool
+from kerasrl.envs.pool import Pool
 from kerasrl.envs.tensor.tensor_pool import TensorPool
-from kerasrl.fitting.parts import Members
+from kerasrl.fitting.parts import ALONE, Members
 from kerasrl.fitting.playing import Playing
+from kerasrl.fitting.rules import RulePlaying
 from kerasrl.learning.clock import Clock
 
 # For environments that state no limit of their own.
@@ -46,39 +49,61 @@ class EvaluateOptions:
     def first_seed(self, clock: Clock) -> int:
         return int(clock.user_rng.integers(2**30)) if self.seed is None else self.seed
 
+    def open(self, spaces: Fallback) -> Pool:
+        return open_pool(
+            self.env,
+            spaces,
+            num_envs=self.num_envs,
+            workers=self.workers,
+            max_steps=self.max_episode_steps,
+            default_copies=min(self.episodes, _MOST_COPIES),
+        )
+
 
 class Scorer:
     """An open environment or game, and who plays it.
+
+    Args:
+        members: A script under the name `ALONE` plays in the place of an agent, which is then only built.
+        source: What errors call the pool.
 
     Attributes:
         keys: The logs of an episode, besides the usual ones.
         capped: Whether the last `play` has met an endless episode, and so stops early.
     """
 
-    def __init__(self, playing: Playing, options: EvaluateOptions, info_keys: InfoKeys) -> None:
-        self._playing, self.options, self.info_keys = playing, options, info_keys
-        self.keys, self.capped = playing.keys, False
+    def __init__(
+        self, pool: Pool, members: Members, options: EvaluateOptions, info_keys: InfoKeys, source: str
+    ) -> None:
+        self._playing: Playing | RulePlaying
+        if members.agents:
+            self._playing = Playing(pool, members, info_keys, source, trains=False)
+        if ALONE in members.scripts:
+            self._playing = RulePlaying(pool, members.scripts[ALONE])
+        self.options, self.info_keys, self.keys, self.capped = options, info_keys, self._playing.keys, False
 
     def check(self) -> None:
         """Raises now what playing would raise later, where that is cheap."""
         if isinstance(self._playing.pool, TensorPool):
             self._playing.pool.trace()
 
-    def play(self, seed: int, step_hooks: list[Hook], whole_infos: bool = False) -> Iterator[Episode]:
+    def play(self, seed: int, step_hooks: list[Hook], whole_infos: bool = False) -> Generator[Episode, None, None]:
         """Without `whole_infos` or a step hook, workers send only the entries that are logged."""
         playing, pool, episodes = self._playing, self._playing.pool, self.options.episodes
         collector, explorers = playing.seat(np.random.default_rng(seed))
-        for name in explorers if not any(map(playing.learns, explorers)) else ():
-            playing.controller(name).counts = True
+        if isinstance(playing, Playing) and not any(map(playing.learns, explorers)):
+            for name in explorers:
+                playing.controller(name).counts = True
         collector.listen(step_hooks, [], self.info_keys)
         if whole_infos:
             pool.info_keys = None
         # One environment here is not reset after its last episode. Several play on until all are done.
         pool.seed_stride = 0 if isinstance(pool, LocalPool) and pool.num_envs == 1 else pool.num_envs
         collector.start(seed, range(seed + 1, seed + episodes))
-        for name, explorer in explorers.items():
-            playing.parts[name].masking.require(playing.masked(name))
-            explorer.refresh(Mode.BEST if self.options.deterministic else Mode.EXPLORE, playing.masked(name), 256)
+        if isinstance(playing, Playing):
+            for name, explorer in explorers.items():
+                playing.parts[name].masking.require(playing.masked(name))
+                explorer.refresh(Mode.BEST if self.options.deterministic else Mode.EXPLORE, playing.masked(name), 256)
         # Each environment owes a fixed number, or short episodes would be counted more often than long ones.
         owed = episodes // pool.num_envs + (np.arange(pool.num_envs) < episodes % pool.num_envs)
         self.capped, ticks = False, 0
@@ -105,12 +130,5 @@ class Scorer:
 
 @contextlib.contextmanager
 def open_scorer(options: EvaluateOptions, members: Members, info_keys: InfoKeys, source: str) -> Iterator[Scorer]:
-    with open_pool(
-        options.env,
-        members.spaces(),
-        num_envs=options.num_envs,
-        workers=options.workers,
-        max_steps=options.max_episode_steps,
-        default_copies=min(options.episodes, _MOST_COPIES),
-    ) as pool:
-        yield Scorer(Playing(pool, members, info_keys, source, trains=False), options, info_keys)
+    with options.open(members.spaces()) as pool:
+        yield Scorer(pool, members, options, info_keys, source)

@@ -1,0 +1,97 @@
+"""Several policies' returns on the same episodes, and the differences between them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerasrl._statistics import Interval, mean_and_interval
+from kerasrl.analysis.estimates import ESTIMATE_KEYS, Estimate, figures
+
+UNKNOWN = Interval(math.nan, math.nan, math.nan)
+
+
+class Played(NamedTuple):
+    """Each episode's return, in the order of the seeds, and the means of other logs."""
+
+    returns: np.ndarray
+    logs: Mapping[str, float] = {}
+
+    def mean(self) -> Interval:
+        return Interval(*map(float, mean_and_interval(self.returns)))
+
+    def gain_over(self, other: "Played") -> Interval:
+        difference = self.returns - other.returns
+        # The same rewards, summed in another order, are no gain.
+        rounding = 1e-9 * np.maximum(np.abs(self.returns), np.abs(other.returns))
+        return Played(np.where(np.abs(difference) > rounding, difference, 0.0)).mean()
+
+
+class Uncovered(NamedTuple):
+    """A policy that the logs cannot judge."""
+
+    coverage: float
+
+
+class Comparison(dict[str, dict[str, float]]):
+    """Each policy's figures, by its name. It prints as a table.
+
+    Args:
+        logged: For a dataset, its episodes' own returns.
+
+    Attributes:
+        notes: What a reader of the figures must know, as sentences.
+    """
+
+    def __init__(self, outcomes: Mapping[str, Any], notes: Sequence[str], logged: Estimate | None = None) -> None:
+        self.outcomes, self.notes, self.logged = dict(outcomes), list(notes), logged
+        super().__init__({name: self._figures(name) for name in outcomes})
+
+    @property
+    def episodes(self) -> int:
+        return len(next(iter(self.outcomes.values())).returns if self.logged is None else self.logged.scores[0])
+
+    def gain(self, name: str, over: str) -> Interval:
+        ours, theirs = self.outcomes[name], self.outcomes[over]
+        if isinstance(ours, Uncovered) or isinstance(theirs, Uncovered):
+            return UNKNOWN
+        return Interval(0.0, 0.0, 0.0) if ours is theirs else ours.gain_over(theirs)
+
+    def other_keys(self) -> list[str]:
+        """What is worth a column besides returns and gains."""
+        keys = dict.fromkeys(key for row in self.values() for key in row)
+        return [key for key in keys if key not in ESTIMATE_KEYS] if self.logged is None else ["coverage"]
+
+    def __repr__(self) -> str:
+        first, others = next(iter(self)), self.other_keys()
+        rows = [["Policy", "Return", "95% interval", f"Gain over {first}", "95% interval", *others]]
+        for name, row in self.items():
+            mean = texts(Interval(*(row[key] for key in ESTIMATE_KEYS[:3])))
+            gain = ("", "") if name == first else texts(self.gain(name, first), signed=True)
+            rows.append([name, *mean, *gain, *(number(row.get(key, math.nan)) for key in others)])
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = ["   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
+        return "\n".join([*lines, *self.notes])
+
+    def _figures(self, name: str) -> dict[str, float]:
+        outcome, first = self.outcomes[name], next(iter(self.outcomes))
+        if self.logged is None:
+            return dict(zip(ESTIMATE_KEYS, (*outcome.mean(), math.nan, *self.gain(name, first), 1.0))) | outcome.logs
+        if isinstance(outcome, Uncovered):
+            return dict(zip(ESTIMATE_KEYS, (*UNKNOWN, self.logged.mean().mean, *UNKNOWN, outcome.coverage)))
+        return figures(outcome, outcome, self.logged) | dict(zip(ESTIMATE_KEYS[4:], self.gain(name, first)))
+
+
+def number(value: float) -> str:
+    return "-" if math.isnan(value) else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def texts(interval: Interval, signed: bool = False) -> tuple[str, str]:
+    """The mean and its range, with as many digits as the range makes worth reading."""
+    if math.isnan(interval.mean):
+        return "-", "-"
+    size = (interval.high - interval.low) or abs(interval.mean) / 10 or 10
+    digits = int(np.clip(1 - math.floor(math.log10(size)), 0, 12))
+    mean, low, high = (f"{value:{'+' * signed},.{digits}f}" for value in interval)
+    return mean, f"{low} to {high}"
