@@ -40,13 +40,27 @@ def plot_history(history: Any, keys: str | Sequence[str] | None = None, path: An
         raise ValueError(f"The history has no {missing}. It has: {', '.join(known)}.")
     figure, panels = pyplot.subplots(1, len(keys), figsize=(5 * len(keys), 3.5), squeeze=False, layout="constrained")
     for key, panel in zip(keys, panels[0]):
-        _draw(panel, groups, key)
+        draw_curves(panel, groups, key)
     if path is not None:
         figure.savefig(path)
     return figure
 
 
-def _draw(panel: Any, groups: Mapping[str, list[Run]], key: str) -> None:
+def logs_of(history: Any) -> dict[str, np.ndarray]:
+    """The numeric columns of one run."""
+    run = getattr(history, "history", history)
+    if not hasattr(run, "keys") or "steps" not in run:
+        raise ValueError(f"Expected `history` to be what `fit` returned, or its logs. Received: {history!r:.100}.")
+    columns = {key: np.asarray(run[key]) for key in run}
+    steps = columns["steps"]
+    return {
+        key: each.astype(float)
+        for key, each in columns.items()
+        if each.dtype.kind in "biuf" and each.shape == steps.shape
+    }
+
+
+def draw_curves(panel: Any, groups: Mapping[str, list[Run]], key: str) -> None:
     for number, (label, runs) in enumerate(groups.items()):
         styles = itertools.cycle(["--", ":", "-."])
         for name, kind in _series(runs[0], key).items():

@@ -61,6 +61,28 @@ class Cue(gymnasium.Env):
         return np.float32([0.8 * self.cue])
 
 
+class Sign(gymnasium.Env):
+    """Three times it shows noise and then a number, and pays 1 for an action of that number's sign, times `pay`."""
+
+    observation_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def __init__(self, action_space=None, pay=1.0):
+        self.action_space, self.pay = spaces.Discrete(2) if action_space is None else action_space, pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.look(), {}
+
+    def look(self):
+        self.seen = self.np_random.uniform([-1, 0.3], 1) * [1, self.np_random.choice([-1, 1])]
+        return self.seen.astype(np.float32)
+
+    def step(self, action):
+        self.t, reward = self.t + 1, self.pay * ((np.sum(action) > 0) == (self.seen[1] > 0))
+        return self.look(), reward, self.t == 3, False, {}
+
+
 def demonstrate(env, episodes):
     rows = []
     for seed in range(episodes):

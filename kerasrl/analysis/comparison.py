@@ -9,6 +9,8 @@ import numpy as np
 from kerasrl._statistics import Interval, mean_and_interval
 from kerasrl.analysis.estimates import ESTIMATE_KEYS, Estimate, figures
 
+# The names in a report of its agent, of whatever made a dataset's decisions, and of random play.
+AGENT, LOGGED, RANDOM = "agent", "logged", "random"
 UNKNOWN = Interval(math.nan, math.nan, math.nan)
 
 
@@ -52,6 +54,9 @@ class Comparison(dict[str, dict[str, float]]):
     def episodes(self) -> int:
         return len(next(iter(self.outcomes.values())).returns if self.logged is None else self.logged.scores[0])
 
+    def mean(self, name: str) -> Interval:
+        return Interval(*(self[name][key] for key in ESTIMATE_KEYS[:3]))
+
     def gain(self, name: str, over: str) -> Interval:
         ours, theirs = self.outcomes[name], self.outcomes[over]
         if isinstance(ours, Uncovered) or isinstance(theirs, Uncovered):
@@ -67,7 +72,7 @@ class Comparison(dict[str, dict[str, float]]):
         first, others = next(iter(self)), self.other_keys()
         rows = [["Policy", "Return", "95% interval", f"Gain over {first}", "95% interval", *others]]
         for name, row in self.items():
-            mean = texts(Interval(*(row[key] for key in ESTIMATE_KEYS[:3])))
+            mean = texts(self.mean(name))
             gain = ("", "") if name == first else texts(self.gain(name, first), signed=True)
             rows.append([name, *mean, *gain, *(number(row.get(key, math.nan)) for key in others)])
         widths = [max(map(len, column)) for column in zip(*rows)]
@@ -81,6 +86,11 @@ class Comparison(dict[str, dict[str, float]]):
         if isinstance(outcome, Uncovered):
             return dict(zip(ESTIMATE_KEYS, (*UNKNOWN, self.logged.mean().mean, *UNKNOWN, outcome.coverage)))
         return figures(outcome, outcome, self.logged) | dict(zip(ESTIMATE_KEYS[4:], self.gain(name, first)))
+
+
+def described(name: str) -> str:
+    """A report's baseline, in a sentence."""
+    return {RANDOM: "random play", LOGGED: "the logged decisions"}.get(name, f'"{name}"')
 
 
 def number(value: float) -> str:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from kerasrl.acting.collector import Episode
-from kerasrl.analysis.comparison import Comparison, Played, Uncovered
+from kerasrl.analysis.comparison import LOGGED, RANDOM, Comparison, Played, Uncovered
 from kerasrl.analysis.estimates import COVERAGE_TO_GAIN, ESTIMATE_KEYS, Estimate, NotCovered
 from kerasrl.envs.games.versus import OUTCOME_KEYS, SelfPlay
 from kerasrl.envs.global_seeds import own_global_randomness
@@ -19,13 +19,10 @@ from kerasrl.envs.infos import InfoKeys
 from kerasrl.envs.tensor.tensor_pool import TensorPool
 from kerasrl.experience.datasets import Dataset
 from kerasrl.fitting.estimating import LoggedEvaluation
-from kerasrl.fitting.evaluation import in_order_of_seeds, summarize
+from kerasrl.fitting.evaluation import returns_by_seed, summarize
 from kerasrl.fitting.parts import ALONE, Members
-from kerasrl.fitting.rules import RANDOM
 from kerasrl.fitting.scoring import EvaluateOptions, Scorer
 
-# Whatever made a dataset's decisions.
-LOGGED = "logged"
 _STEPS_TO_CHECK = 200
 
 
@@ -56,9 +53,8 @@ def play(policies: Mapping[str, Members], options: EvaluateOptions, info_keys: I
                     notes += _check_seeds(first, _start_of_episode(scorer, seed, 1))
                     repeats = all(_start_of_episode(scorer, seed + later, 0) == first for later in (1, 2, 3))
             logs = summarize(episodes, info_keys, scorer.keys)
-            returns = np.array([episodes[index].total for index in in_order_of_seeds(episodes)])
             kept = {key: logs[key] for key in ("episode_length", *OUTCOME_KEYS, *info_keys) if key in logs}
-            outcomes[name] = Played(returns, kept)
+            outcomes[name] = Played(returns_by_seed(episodes), kept)
     is_steady = not any(
         np.ptp(outcomes[name].returns) for name in policies if policies[name].scripts != {ALONE: RANDOM}
     )

@@ -68,12 +68,12 @@ class LoggedEvaluation:
         return figures(self.of_agent(), self.logged, self.logged, confidence)
 
     def validate(self, _: object) -> Mapping[str, float]:
-        """An epoch whose policy the logs cannot judge has no figures."""
+        """An epoch whose policy the logs cannot judge has no figure but its coverage."""
         try:
             return self.estimate()
         except NotCovered as error:
-            warnings.warn(f"An epoch has no validation figures. {error}", stacklevel=1)
-            return {}
+            warnings.warn(f"An epoch has no estimate. {error}", stacklevel=1)
+            return {"coverage": error.coverage or 0.0}
 
     def of_agent(self) -> Estimate:
         assert self._parts is not None

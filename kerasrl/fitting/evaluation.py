@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import keras
@@ -27,7 +27,7 @@ class Measure(NamedTuple):
     """One way to validate, and the names of what it finds."""
 
     keys: Sequence[str]
-    run: Callable[[Hooks], Mapping[str, float]]
+    run: Callable[[Hooks], Mapping[str, Any]]
 
 
 @dataclass
@@ -37,10 +37,12 @@ class Validation:
     Attributes:
         measures: By what each one's logs start with.
         freq: Every so many epochs, or after the listed ones, counted from 1.
+        returns: Of the episodes of each validation in the environment that has no name.
     """
 
     measures: Mapping[str, Measure]
     freq: int | Sequence[int] = 1
+    returns: list[np.ndarray] = field(default_factory=list)
 
     def keys(self) -> list[str]:
         return [prefix + key for prefix, measure in self.measures.items() for key in measure.keys]
@@ -50,17 +52,21 @@ class Validation:
 
     def run(self, hooks: Hooks) -> dict[str, float]:
         hooks.each("on_test_begin", None)
-        each = self.measures.items()
-        figures = {prefix + key: value for prefix, measure in each for key, value in measure.run(hooks).items()}
+        figures: dict[str, float] = {}
+        for prefix, measure in self.measures.items():
+            found = dict(measure.run(hooks))
+            if (returns := found.pop("episode_returns", None)) is not None and not prefix:
+                self.returns.append(returns)
+            figures |= {prefix + key: value for key, value in found.items()}
         hooks.each("on_test_end", dict(figures))
         return figures
 
 
-def score(scorer: Scorer, clock: Clock, hooks: Hooks) -> dict[str, float]:
+def score(scorer: Scorer, clock: Clock, hooks: Hooks) -> dict[str, Any]:
     """For validation, with the same seeds each time."""
     with own_global_randomness(clock.validation_seed):
         played = _watch(scorer, scorer.play(clock.validation_seed, []), hooks, lambda number, episode: None)
-    return summarize(played, scorer.info_keys, scorer.keys)
+    return summarize(played, scorer.info_keys, scorer.keys) | {"episode_returns": returns_by_seed(played)}
 
 
 def evaluate(
@@ -122,6 +128,10 @@ def in_order_of_seeds(played: Sequence[Episode]) -> list[int]:
         places.append((counts[episode.environment], episode.environment))
         counts[episode.environment] += 1
     return sorted(range(len(played)), key=places.__getitem__)
+
+
+def returns_by_seed(played: Sequence[Episode]) -> np.ndarray:
+    return np.array([played[index].total for index in in_order_of_seeds(played)])
 
 
 def _watch(

@@ -12,14 +12,13 @@ from kerasrl._types import Nest
 from kerasrl.acting.collector import Assignment, Collector, Controller
 from kerasrl.acting.explorer import Explorer
 from kerasrl.acting.players import PlayerAssignment
+from kerasrl.analysis.comparison import RANDOM
 from kerasrl.envs.games.opponents import Chooser, opponent_for
 from kerasrl.envs.games.versus import OUTCOME_KEYS, SelfPlay, require_duel
 from kerasrl.envs.pool import Pool
 from kerasrl.fitting.parts import ALONE
 from kerasrl.spaces.spec import Spec
 from kerasrl.spaces.tables import Columns
-
-RANDOM = "random"
 
 
 def is_rule(value: object) -> bool:
