@@ -7,7 +7,7 @@ from kerasrl.agents.a2c import A2C
 from kerasrl.agents.agent import Agent
 from kerasrl.agents.ddpg import DDPG
 from kerasrl.agents.dqn import DQN
-from kerasrl.agents.evidence import compare
+from kerasrl.agents.evidence import compare, report
 from kerasrl.agents.impala import IMPALA
 from kerasrl.agents.iql import IQL
 from kerasrl.agents.noise import GaussianNoise, OrnsteinUhlenbeckNoise
@@ -54,4 +54,5 @@ __all__ = [
     "networks",
     "ops",
     "plot_history",
+    "report",
 ]
