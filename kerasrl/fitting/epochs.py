@@ -10,6 +10,7 @@ from keras.callbacks import BackupAndRestore, Callback, History, TerminateOnNaN
 
 from kerasrl.fitting import backup, monitors, tuners
 from kerasrl.fitting.budget import Budget, Timer
+from kerasrl.fitting.diagnosis import Diagnosis
 from kerasrl.fitting.evaluation import Validation
 from kerasrl.fitting.hooks import Hooks
 from kerasrl.fitting.interrupts import Interrupts
@@ -42,6 +43,7 @@ class Epochs:
         self._interrupts = Interrupts()
         self._worst_scores = tuners.worst_scores(hooks.callbacks)
         self._zero_sum = ZeroSumWatch(members, has_opponent="win_rate" in loop.keys)
+        self._diagnosis = Diagnosis(members, validation)
         self._spent, self._diverged = 0, False
         self._is_timed = self._is_late = self._knows_epochs = False
 
@@ -103,6 +105,8 @@ class Epochs:
                 # The backup is the way back from a divergence.
                 elif not self._diverged:
                     backup.end(callback, logs)
+            for finding in self._diagnosis.findings(self._hooks.callbacks):
+                progress.write(finding)
 
     def _begin(self) -> None:
         checkpoints, hooks = self._checkpoints, self._hooks
@@ -141,6 +145,7 @@ class Epochs:
             cycle = self._loop.cycle(self._interrupts, 1 if is_last else goal - self._spent)
             logs.add_cycle(cycle)
             self._zero_sum.add(cycle.episodes)
+            self._diagnosis.add_cycle(cycle)
             self._spent += cycle.steps
             for name, report in cycle.reports.items():
                 if report.diverged:
@@ -168,6 +173,7 @@ class Epochs:
             logs.add_validation(validation.run(self._hooks))
         values = logs.read()
         stale, unmeasured = logs.values.keys() - logs.fresh, logs.unmeasured()
+        self._diagnosis.end_epoch(values, stale)
         self._position.epoch, self._position.spent = epoch + 1, self._spent
         self._position.seconds = self._timer.seconds() if self._is_timed else 0.0
         progress.report_epoch(epoch, epochs if self._knows_epochs else None, values, logs.info_keys)
