@@ -116,9 +116,9 @@ def football() -> None:
     print(f"IMPALA's learner + actors, in MB after each 100,000 frames of 72x96x4: {', '.join(sizes)}")
 
 
-def trained(jit_compile: bool | str = "auto") -> kerasrl.PPO:
-    agent = kerasrl.PPO(rollout_steps=64)
-    agent.compile(jit_compile=jit_compile)
+def trained() -> kerasrl.PPO:
+    agent = kerasrl.PPO(rollout_steps=64, gamma=np.random.uniform(0.9, 0.99))
+    agent.compile()
     agent.fit("CartPole-v1", 64, verbose=0)
     return agent
 
@@ -148,14 +148,13 @@ def calls() -> None:
 
 
 def dropped() -> None:
-    for jit_compile in (False, "auto") if keras.backend.backend() == "tensorflow" else ("auto",):
-        sizes = []
-        for count in (3, 30):
-            for _ in range(count):
-                trained(jit_compile)
-                gc.collect()
-            sizes.append(megabytes())
-        print(f"Before and after 30 agents are dropped, with {jit_compile=}: {sizes[0]:.0f} and {sizes[1]:.0f} MB")
+    sizes = []
+    for count in (10, 100):
+        for _ in range(count):
+            trained()
+        gc.collect()
+        sizes.append(megabytes())
+    print(f"Before and after 100 agents are trained and dropped: {sizes[0]:.0f} and {sizes[1]:.0f} MB")
 
 
 CHECKS = {check.__name__: check for check in (long_run, compiled, files, atari, football, calls, dropped)}

@@ -4,6 +4,7 @@
     python benchmarks/speed.py                      # every workload but Atari
     python benchmarks/speed.py ppo-atari whole      # some; "whole" times a process from start to exit
     python benchmarks/speed.py ppo --against HEAD~  # beside another commit of kerasrl, and nothing else
+    python benchmarks/speed.py start-ppo seeds      # seconds to start, and for eight seeds; kerasrl alone
 
 Each library lives in a process of its own, a peer once with all threads and once with one. They take turns, so
 only one runs at a time. A ratio is taken within each round of turns, and the rounds give its median and range.
@@ -22,6 +23,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import starts
 import workloads
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "NPROC": "1"}
@@ -128,7 +130,7 @@ def checked_out(commit: str, stack: contextlib.ExitStack) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", help=f"of: {', '.join(workloads.WORKLOADS)}, whole")
+    parser.add_argument("workloads", nargs="*", help=f"of: {', '.join([*workloads.WORKLOADS, *starts.CASES])}, whole")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--against", metavar="COMMIT")
     parser.add_argument("--contenders", nargs="+", default=[name for name, _ in CONTENDERS])
@@ -143,7 +145,7 @@ def main() -> None:
         assert runner is not None and runner(WHOLE_STEPS) >= WHOLE_STEPS
         return None
     names = args.workloads or [name for name, work in workloads.WORKLOADS.items() if not work.pixels] + ["whole"]
-    if unknown := set(names) - {*workloads.WORKLOADS, "whole"}:
+    if unknown := set(names) - {*workloads.WORKLOADS, *starts.CASES, "whole"}:
         parser.error(f"no such workload: {', '.join(unknown)}")
 
     chosen = [contender for contender in CONTENDERS if contender[0] in args.contenders]
@@ -153,6 +155,9 @@ def main() -> None:
             path = {"PYTHONPATH": checked_out(args.against, stack)}
             chosen = [contender for contender in chosen if contender[0].startswith("kerasrl")]
             chosen += [(f"{name}-before", variables | path) for name, variables in chosen]
+        for name in [name for name in names if name in starts.CASES]:
+            starts.compare(name, [each for each in chosen if each[0].startswith("kerasrl")], args.repeats)
+        names = [name for name in names if name not in starts.CASES]
         servers = [stack.enter_context(launch("--serve", *contender)) for contender in chosen]
         for name in names:
             if name == "whole":

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from kerasrl import _checks
+from kerasrl import _checks, backend
 from kerasrl.agents import assignments
 from kerasrl.agents.settings import Setting
 
@@ -12,9 +12,12 @@ from kerasrl.agents.settings import Setting
 class Attributes(keras.Model):
     def __getattribute__(self, name: str) -> Any:
         own = object.__getattribute__(self, "__dict__")
-        if "_clock" in own and own["_clock"].moment is not None:
-            own["_compiler"].constants.add(name)
-        return object.__getattribute__(self, name)
+        if "_clock" not in own or own["_clock"].moment is None:
+            return object.__getattribute__(self, name)
+        # Compiled code reads it, so assigning it must trace that again. Assigning any other costs nothing.
+        own["_compiler"].constants.add(name)
+        value = object.__getattribute__(self, name)
+        return backend.as_argument(value) if type(value) is float else value
 
     def __getattr__(self, name: str) -> Any:
         # Optimizers are not plain attributes, so that Keras's saving leaves them to ours, which checks them.

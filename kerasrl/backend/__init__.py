@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import keras
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.backend import nests
+from kerasrl.backend import floats, nests
 
 if keras.backend.backend() not in ("tensorflow", "jax"):
     raise ImportError(
@@ -26,6 +26,7 @@ else:
 Devices = _active.Devices
 Function = _active.Function
 Inference = _active.Inference
+as_argument = floats.as_argument
 apply = _active.apply
 argmax = _active.argmax
 gradients = _active.gradients

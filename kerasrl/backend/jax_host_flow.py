@@ -14,23 +14,17 @@ from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 Program = Callable[..., Sequence[Any]]
 
 
-class HostFlow:
-    """In place of `jax.jit(fn)`."""
+def with_host_flow(jaxpr: Any) -> Program:
+    """A function of the trace's arguments, and then of the arrays that it captured."""
+    program = _program(_part(jaxpr, [*jaxpr.invars, *jaxpr.constvars], jaxpr.outvars, jaxpr.eqns))
+    return lambda *arrays: program(*jax.device_put(arrays))
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn = fn
-        self._traces: dict[Any, tuple[Program, Any]] = {}
 
-    def trace(self, *arguments: Any) -> tuple[Program, Any]:
-        key = tuple([(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments)])
-        if key not in self._traces:
-            closed, shapes = jax.make_jaxpr(self._fn, return_shape=True)(*arguments)
-            self._traces[key] = _program(closed), jax.tree.structure(shapes)
-        return self._traces[key]
-
-    def __call__(self, *arguments: Any) -> Any:
-        program, structure = self.trace(*arguments)
-        return jax.tree.unflatten(structure, program(*jax.device_put(jax.tree.leaves(arguments))))
+def _part(jaxpr: Any, inputs: Sequence[Any], outputs: Sequence[Any], equations: Sequence[Any]) -> ClosedJaxpr:
+    names = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    return ClosedJaxpr(
+        jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=equations, debug_info=names), []
+    )
 
 
 def _program(closed: ClosedJaxpr) -> Program:
@@ -48,9 +42,7 @@ def _program(closed: ClosedJaxpr) -> Program:
         else:
             made = dict.fromkeys(variable for equation in equations for variable in equation.outvars)
             inputs, outputs = [v for v in read if v not in made], [v for v in made if v in needed]
-            names = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
-            part = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=equations, debug_info=names)
-            stages.insert(0, (_program(ClosedJaxpr(part, [])), inputs, outputs))
+            stages.insert(0, (_program(_part(jaxpr, inputs, outputs, equations)), inputs, outputs))
         needed.update(read)
 
     def run(*arguments: Any) -> list[Any]:

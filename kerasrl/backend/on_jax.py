@@ -1,11 +1,8 @@
 """The JAX backend. Variables live in a `keras.StatelessScope` while a function is traced."""
 
 import contextlib
-import importlib
 import sys
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import keras
@@ -14,6 +11,7 @@ import numpy as np
 from kerasrl._types import Nest, Tensor
 from kerasrl.backend import private
 from kerasrl.backend.jax_copies import Copies
+from kerasrl.backend.jax_traces import SharedJit
 from kerasrl.backend.padding import on_powers_of_two
 
 # Keras's LossScaleOptimizer assigns variables inside `ops.cond`, which JAX does not allow.
@@ -188,7 +186,7 @@ def scatter(variable: keras.Variable, index: Tensor, rows: Tensor) -> None:
 
 
 def gather(value: Tensor, index: Tensor) -> Tensor:
-    return value.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jax.numpy.asarray(value).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 class Function:
@@ -216,7 +214,7 @@ class Function:
 
         self._fn, self._eager = fn, eager
         plain = jit in (True, "auto") or has_accelerator() or buffers
-        self._pure: Any = jax.jit(pure, donate_argnums=0) if plain else _WithHostFlow(pure)
+        self._pure = SharedJit(pure, donated=len(buffers), host_flow=not plain)
 
     def trace(self, inputs: Nest) -> None:
         self._pure.trace(_values(self._buffers), _values(self._others), inputs)
@@ -228,33 +226,6 @@ class Function:
         for index, value in changes.items():
             private.replace_jax_value(self._state[index], value)
         return [np.asarray(tensor) for tensor in outputs]
-
-
-class _WithHostFlow:
-    """`HostFlow`, which reads JAX's traces. Where their form has changed, it is `jax.jit`, which is only slower."""
-
-    def __init__(self, pure: Callable[..., Nest]) -> None:
-        self._jitted = jax.jit(pure)
-        self._pure, self._flow = pure, None
-        self._works = True
-
-    def trace(self, *arguments: Nest) -> None:
-        self._attempt("trace", arguments)
-
-    def __call__(self, *arguments: Nest) -> Nest:
-        return self._attempt("__call__", arguments)
-
-    def _attempt(self, method: str, arguments: tuple[Nest, ...]) -> Nest:
-        if not self._works:
-            return getattr(self._jitted, method)(*arguments)
-        with contextlib.suppress(ImportError, AttributeError, TypeError, KeyError):
-            self._flow = self._flow or importlib.import_module("kerasrl.backend.jax_host_flow").HostFlow(self._pure)
-            return getattr(self._flow, method)(*arguments)
-        # If the fault is the function's own, this raises it again.
-        result = getattr(self._jitted, method)(*arguments)
-        warnings.warn("This JAX has changed its traces, so convolutions on a CPU learn more slowly.", stacklevel=1)
-        self._works = False
-        return result
 
 
 class Inference:
@@ -273,7 +244,7 @@ class Inference:
             outputs, after = _run(lambda: fn(fixed, batches), state, values)
             return outputs, _changes(values, after)
 
-        self._state, self._pure = state, pure if eager else jax.jit(pure)
+        self._state, self._pure = state, pure if eager else SharedJit(pure)
 
     def bind(self, get_fixed: Callable[[], Sequence[np.ndarray]]) -> Callable[..., Arrays]:
         """A function of the batches alone, good until a variable changes."""

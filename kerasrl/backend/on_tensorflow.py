@@ -1,5 +1,6 @@
 """The TensorFlow backend."""
 
+import contextlib
 import contextvars
 import gc
 import warnings
@@ -10,10 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.backend import distribute, private
+from kerasrl.backend import distribute, floats, private
 from kerasrl.backend.nests import arrays_of, filled, outline
 from kerasrl.backend.numpy_program import NumpyProgram, Untranslatable
 from kerasrl.backend.padding import on_powers_of_two
+from kerasrl.backend.tensorflow_adam import adam_in_one_op
+from kerasrl.backend.tensorflow_graphs import shared_call
 
 SCALES_LOSS = True
 # The `jit` for a small function that is called a few thousand times.
@@ -69,10 +72,12 @@ def gradients(
 
 def apply(optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: Sequence[keras.Variable]) -> None:
     """`optimizer.apply`. Where a `Function` leaves convolutions to TensorFlow, XLA still fuses this step."""
-    if _fuses_optimizers.get() and all(isinstance(grad, tf.Tensor) for grad in grads):
-        tf.function(lambda flat: optimizer.apply(flat, variables), jit_compile=True, autograph=False)(list(grads))
-    else:
-        optimizer.apply(grads, variables)
+    is_dense = all(isinstance(grad, tf.Tensor) for grad in grads)
+    with adam_in_one_op(optimizer) if is_dense else contextlib.nullcontext():
+        if _fuses_optimizers.get() and is_dense:
+            tf.function(lambda flat: optimizer.apply(flat, variables), jit_compile=True, autograph=False)(list(grads))
+        else:
+            optimizer.apply(grads, variables)
 
 
 def loop(goes_on: Callable[..., Nest], body: Callable[..., Nest], carry: Nest, state: Sequence[keras.Variable]) -> Nest:
@@ -97,7 +102,7 @@ def scan(
     body: Callable[[Nest, Tensor], tuple[Nest, Nest]], carry: Nest, rows: Tensor, state: Sequence[keras.Variable]
 ) -> tuple[Nest, Nest]:
     """Runs `carry, output = body(carry, row)` for each row. Returns the last carry, and the outputs stacked."""
-    return scan_while(lambda now, index: (*body(now, rows[index]), None), carry, rows.shape[0], state)
+    return scan_while(lambda now, index: (*body(now, gather(rows, index)), None), carry, rows.shape[0], state)
 
 
 def recur(
@@ -135,7 +140,8 @@ def scan_while(
 
     def step(index: Tensor, goes_on: Tensor, arrays: list[Tensor], stacks: list[Tensor]) -> Nest:
         arrays, outputs, wants_more = turn(index, arrays)
-        stacks = [tf.tensor_scatter_nd_update(stack, [[index]], row[None]) for stack, row in zip(stacks, outputs)]
+        place, rows = tf.reshape(index, (1, 1)), [tf.raw_ops.Pack(values=[row]) for row in outputs]
+        stacks = [tf.tensor_scatter_nd_update(stack, place, row) for stack, row in zip(stacks, rows)]
         return index + 1, goes_on if may_stop is None else wants_more, arrays, stacks
 
     def is_due(index: Tensor, goes_on: Tensor, *_: object) -> Tensor:
@@ -147,11 +153,11 @@ def scan_while(
 
 def scatter(variable: keras.Variable, index: Tensor, rows: Tensor) -> None:
     """Writes rows of a variable in place."""
-    variable.value.scatter_nd_update(index[:, None], rows)
+    variable.value.scatter_nd_update(tf.expand_dims(index, 1), rows)
 
 
 def gather(value: Tensor, index: Tensor) -> Tensor:
-    """Reads rows of a variable's `value`, without a copy of the rest."""
+    """Reads rows of a tensor, or of a variable's `value` without a copy of the rest. No index is negative."""
     return tf.gather(value, index)
 
 
@@ -210,7 +216,7 @@ class Function:
             context, whole = contextvars.copy_context(), self._jit in (True, "auto")
             context.run(_fuses_optimizers.set, self._jit == "convolutions")
             concrete = context.run(_trace, lambda *flat: fn(filled(structure, flat)), specs, whole)
-            self._traces[key] = private.direct_call(concrete)
+            self._traces[key] = shared_call(concrete)
         return self._traces[key]
 
 
@@ -242,13 +248,13 @@ class Inference:
             return fn(tensors[: len(fixed)], tensors[len(fixed) :])
 
         concrete = _trace(flat, specs, jit=False)
-        self._call = private.direct_call(concrete)
         try:
             self.program = NumpyProgram(concrete, len(fixed))
         except (Untranslatable, AttributeError):
             # The second, if a graph is no longer made as the translator expects.
+            self._call = shared_call(concrete)
             if jit:
-                self._fused = private.direct_call(_trace(flat, specs, jit=True))
+                self._fused = shared_call(_trace(flat, specs, jit=True))
                 try:
                     self._fused([*fixed, *example])
                 except _XLA_REFUSALS:
@@ -283,7 +289,8 @@ def _trace(
     collects = gc.isenabled()
     gc.disable()
     try:
-        return tf.function(flat, jit_compile=jit, autograph=False).get_concrete_function(*specs)
+        with floats.as_arguments():
+            return tf.function(flat, jit_compile=jit, autograph=False).get_concrete_function(*specs)
     finally:
         if collects:
             gc.enable()

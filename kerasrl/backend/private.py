@@ -1,10 +1,12 @@
 """Every private name of Keras and TensorFlow that kerasrl uses. `test_private.py` pins each one."""
 
 import contextlib
+import copy
 import functools
 import re
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -72,16 +74,50 @@ def replace_jax_value(variable: keras.Variable, value: Tensor) -> None:
         variable.assign(value)
 
 
-def direct_call(concrete: Any) -> DirectCall:
-    """Runs a concrete `tf.function` on arrays of its exact dtypes, in a fifth of the public call's time.
+class Registered:
+    """Definitions of functions, which TensorFlow knows by name for as long as this lives. `name` is the last one's."""
+
+    def __init__(self, definitions: Iterable[Any]) -> None:
+        from tensorflow.python.eager import context
+
+        eager = context.context()
+        for definition in definitions:
+            eager.add_function_def(definition)
+            self.name: str = definition.signature.name
+            weakref.finalize(self, eager.remove_function, self.name).atexit = False
+
+
+@functools.cache
+def can_register() -> bool:
+    """Whether `Registered` and `has_own_state` work. If not, each agent compiles for itself."""
+    with contextlib.suppress(Exception):
+        known = _known_function()
+        definition = copy.deepcopy(known.function_def)
+        definition.signature.name = "kerasrl_known"
+        return _gives_known_answer(_private_call(known, Registered([definition]))) and has_own_state("RandomUniform")
+    return False
+
+
+@functools.cache
+def has_own_state(op: str) -> bool:
+    """Whether this kind of op keeps a state, other than in a resource that it is given."""
+    import tensorflow as tf
+    from tensorflow.python.framework import op_def_registry
+
+    definition = op_def_registry.get(op)
+    return definition.is_stateful and all(given.type != tf.resource.as_datatype_enum for given in definition.input_arg)
+
+
+def direct_call(concrete: Any, program: Registered | None = None) -> DirectCall:
+    """Runs a concrete `tf.function`, or an equal `program`, on arrays of its exact dtypes, in a fifth of the time.
 
     Where TensorFlow's private names are missing or act otherwise, it is the public call.
     """
     import tensorflow as tf
 
     with contextlib.suppress(Exception):
-        if [float(output) for output in _private_call(_known_function())([np.array(2, np.float32)])] == [5, 6]:
-            return _private_call(concrete)
+        if _gives_known_answer(_private_call(_known_function())):
+            return _private_call(concrete, program)
     _warn_of_fallback()
     return lambda arrays: list(concrete(*map(tf.constant, arrays)))
 
@@ -103,16 +139,16 @@ def direct_read(variables: Sequence[tuple[Tensor, Any]]) -> Callable[[], list[np
     return public
 
 
-def _private_call(concrete: Any) -> DirectCall:
+def _private_call(concrete: Any, program: Registered | None = None) -> DirectCall:
     from tensorflow.python.eager import context, execute
     from tensorflow.python.framework.ops import EagerTensor
 
     # Named in full, or each tensor takes an op to place it.
     eager, host = context.context(), "/job:localhost/replica:0/task:0/device:CPU:0"
-    name, captured, outputs = concrete.name, concrete.captured_inputs, len(concrete.outputs)
+    name, captured, outputs = (program or concrete).name, concrete.captured_inputs, len(concrete.outputs)
 
     # The default argument keeps the function alive, and so registered.
-    def call(arrays: Sequence[np.ndarray], _function: object = concrete) -> list[Tensor]:
+    def call(arrays: Sequence[np.ndarray], _function: object = program or concrete) -> list[Tensor]:
         tensors = [EagerTensor(array, host) for array in arrays]
         return execute.quick_execute(name, outputs, tensors + captured, None, eager)
 
@@ -133,12 +169,16 @@ def _private_read(variables: Sequence[tuple[Tensor, Any]]) -> Callable[[], list[
 
 
 @functools.cache
-def _known_function() -> object:
+def _known_function() -> Any:
     """`[x + 3, x * 3]`, where 3 is captured, as an agent's variables are."""
     import tensorflow as tf
 
     three = tf.constant(3.0)
     return tf.function(lambda x: [x + three, x * three], autograph=False).get_concrete_function(tf.TensorSpec(()))
+
+
+def _gives_known_answer(call: DirectCall) -> bool:
+    return [float(output) for output in call([np.array(2, np.float32)])] == [5, 6]
 
 
 def _warn_of_fallback() -> None:
@@ -151,6 +191,12 @@ def _warn_of_fallback() -> None:
 def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that an optimizer was built for, in the order of its slots."""
     return list(optimizer._trainable_variables)
+
+
+def adam_slots(optimizer: keras.Optimizer, variable: Any) -> tuple[keras.Variable, keras.Variable]:
+    """The running mean of a variable's gradient, and of its square."""
+    index = optimizer._get_variable_index(variable)
+    return optimizer._momentums[index], optimizer._velocities[index]
 
 
 def averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:

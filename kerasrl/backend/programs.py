@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 
@@ -73,11 +72,11 @@ def _on_jax(fn: Traced, example: Nest, own: list[keras.Variable]) -> Program:
 def _on_tensorflow(fn: Traced, example: Nest, own: list[keras.Variable]) -> Program:
     import tensorflow as tf
 
+    from kerasrl.backend.tensorflow_graphs import Graph
+
     specs = keras.tree.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), example)
     concrete = tf.function(lambda inputs: fn(inputs), autograph=False).get_concrete_function(specs)
-    graph = concrete.graph.as_graph_def()
-    bodies = sorted(_digest_of_nodes(function.node_def) for function in graph.library.function)
-    digest = hashlib.sha256(b"".join([_digest_of_nodes(graph.node), *bodies]))
+    digest = hashlib.sha256(Graph(concrete).name.encode())
     handles, own_handles = [], {id(variable.value.handle) for variable in own}
     for tensor in concrete.captured_inputs:
         if tensor.dtype != tf.resource:
@@ -85,14 +84,3 @@ def _on_tensorflow(fn: Traced, example: Nest, own: list[keras.Variable]) -> Prog
         elif id(tensor) not in own_handles:
             handles.append(tensor)
     return Program(digest.digest(), list(map(id, handles)), own, handles)
-
-
-def _digest_of_nodes(nodes: Iterable[Any]) -> bytes:
-    digest = hashlib.sha256()
-    for node in nodes:
-        digest.update(repr((node.op, list(node.input))).encode())
-        # The names of the bodies of loops and branches are numbered anew in each trace.
-        for name, value in sorted(node.attr.items()):
-            if not (name.startswith("_") or value.HasField("func") or value.list.func):
-                digest.update(value.SerializeToString(deterministic=True))
-    return digest.digest()

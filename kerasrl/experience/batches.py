@@ -84,7 +84,7 @@ def gather(storage: Storage, slots: Tensor, horizon: Horizon) -> Batch:
     """Each step with its n-step return. The observations in between are not read."""
     xp, last = storage.xp, slots
     reward, terminated = storage.outcome(slots)
-    discount = xp.full_like(reward, horizon.gamma)
+    discount = xp.ones_like(reward) * horizon.gamma
     for _ in range(horizon.n_step - 1):
         following = xp.where(terminated, last, storage.following(last))
         goes_on, last = xp.not_equal(following, last), following

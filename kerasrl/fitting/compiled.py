@@ -1,6 +1,7 @@
 """The loop for a `TensorEnv`. The host only plans each compiled call, and reads its results."""
 
 import gc
+import math
 from collections.abc import Mapping, Sequence
 
 import keras
@@ -19,6 +20,9 @@ from kerasrl.fitting.loops import UNROLL_KEYS, Cycle, Listeners, Loop
 from kerasrl.fitting.parts import ALONE, Parts
 from kerasrl.learning.replays import ReplayMemory
 from kerasrl.spaces.observations import BadValue
+
+# Numbers in a replay. A full collection of garbage takes a quarter of a second.
+_WORTH_COLLECTING = 10_000_000
 
 
 def obstacle(parts: Parts, copies: int, callbacks: Sequence[Callback]) -> str | None:
@@ -117,8 +121,8 @@ class CompiledLoop(Loop):
         self._compiler.functions.pop(CompiledCall, None)
         if self._latest is not None:
             self._latest.memory.close()
-            has_replay, self._latest = bool(self._latest.memory.buffers), None
-            if has_replay:
+            held, self._latest = sum(math.prod(each.shape) for each in self._latest.memory.buffers), None
+            if held > _WORTH_COLLECTING:
                 # Traced functions refer to themselves, and would hold the device's replay until Python next looks.
                 gc.collect()
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -110,14 +109,14 @@ class CompiledCall:
         seeds.assign(inputs.seed)
 
         def moment(cycles: Tensor, updates: Tensor) -> Moment:
-            start = self._clock.unpack(Time(inputs.counters, inputs.values[cycles]))
+            start = self._clock.unpack(Time(inputs.counters, backend.gather(inputs.values, cycles)))
             return Moment(start.steps.advanced(cycles * self.size), start.updates.advanced(updates), start.values)
 
         def cycle(carry: _Carry, index: Tensor) -> tuple[_Carry, Nest, Tensor]:
-            plan = keras.tree.map_structure(lambda rows: None if rows is None else rows[index], inputs.plan)
+            plan = Plan(*(None if rows is None else backend.gather(rows, index) for rows in inputs.plan))
             with self._clock.at(moment(index, carry.totals.updates)):
                 streams, trajectory, returns, figures = self.collector.collect(
-                    carry.streams, inputs.noise[index], plan.warming_up
+                    carry.streams, backend.gather(inputs.noise, index), plan.warming_up
                 )
             healthy, earlier = ops.all(ops.equal(figures.fault, 0)), carry.totals.updates
             given = DeviceCycle(returns, healthy, moment(index + 1, earlier), inputs.demonstrated, earlier)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from keras import ops
 
 from kerasrl._schedules import Schedule, value_at
 from kerasrl._types import Tensor
@@ -87,9 +88,9 @@ class Clock:
         return np.array(columns, np.float32).T.reshape(len(steps), len(columns)).copy()
 
     def unpack(self, time: Time) -> Moment:
-        steps = Count(time.counters[0], time.counters[1], "float32")
-        updates = Count(time.counters[2], time.counters[3], "int32")
-        return Moment(steps, updates, {name: time.values[index] for index, name in enumerate(self.schedules())})
+        counters, names = ops.unstack(time.counters), self.schedules()
+        values = dict(zip(names, ops.unstack(time.values))) if names else {}
+        return Moment(Count(counters[0], counters[1], "float32"), Count(counters[2], counters[3], "int32"), values)
 
     @contextlib.contextmanager
     def at(self, moment: Moment) -> Iterator[None]:

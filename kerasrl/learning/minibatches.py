@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasrl import backend
 from kerasrl._types import Batch, Nest, Tensor
 from kerasrl.experience.limits import require_rollout_memory
 from kerasrl.experience.trajectory import Trajectory
@@ -218,7 +219,8 @@ def sequence_steps(length: int, wanted: int | None) -> int:
 
 def _take(data: Batch, index: Tensor) -> Batch:
     """The rows at `index`. Where that is -1, the weight is 0."""
-    taken: Batch = keras.tree.map_structure(lambda x: ops.take(x, ops.maximum(index, 0), axis=0), data)
+    rows = ops.maximum(index, 0)
+    taken: Batch = keras.tree.map_structure(lambda x: backend.gather(x, rows), data)
     real = ops.cast(index >= 0, "float32")
     taken["weight"] *= real if len(real.shape) == len(taken["weight"].shape) else real[:, None]
     return taken

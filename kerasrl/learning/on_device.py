@@ -121,7 +121,8 @@ class DeviceReplayMemory(DeviceMemory):
         )
 
     def learn(self, trajectory: Trajectory, plan: Plan, cycle: DeviceCycle) -> Totals:
-        memory, storage, horizon = self._memory, self._storage, Horizon(self._agent.gamma, self._agent.n_step)
+        memory, storage = self._memory, self._storage
+        horizon = Horizon(backend.as_argument(self._agent.gamma), self._agent.n_step)
         see_returns(self._scaling, cycle.returns, cycle.healthy)
         see_observations(self._scaling, trajectory.observation, cycle.healthy)
         storage.write(trajectory, plan.position, cycle.healthy)

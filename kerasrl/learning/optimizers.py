@@ -125,7 +125,7 @@ class Optimizers:
         for name, optimizer in self._named.items():
             if pairs := [(g, v) for g, v in zip(grads, variables) if owners[id(v)] == name]:
                 scaled = [None if g is None else optimizer.scale_loss(g) for g, _ in pairs]
-                optimizer.apply(scaled, [v for _, v in pairs])
+                backend.apply(optimizer, scaled, [v for _, v in pairs])
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor, keras.Variable]]) -> None:
         self.apply(*zip(*grads_and_vars))

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasrl import backend
 from kerasrl._types import Batch, Tensor
 from kerasrl.experience import batches
 from kerasrl.experience.batches import Horizon, Sample, Window
@@ -235,7 +236,11 @@ class ReplayMemory(Memory):
             return None if rows is None else ops.reshape(rows, (most, rows.shape[0] // most, *rows.shape[1:]))
 
         stacked = keras.tree.map_structure(split, sample)
-        return lambda index: self.batch(keras.tree.map_structure(lambda x: x if x is None else x[index], stacked))
+
+        def batch_at(index: Tensor) -> Batch:
+            return self.batch(keras.tree.map_structure(lambda x: x if x is None else backend.gather(x, index), stacked))
+
+        return batch_at
 
 
 def _join(*arrays: np.ndarray) -> np.ndarray:
