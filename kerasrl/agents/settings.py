@@ -18,7 +18,7 @@ Constructor = TypeVar("Constructor", bound=Callable[..., None])
 class Setting:
     """An attribute that is checked when it is set, and goes into the config.
 
-    Compiled code takes its value as a constant, so setting it later makes the agent compile again.
+    A trace holds its value, so setting it later makes the agent trace again.
     A `fixed` one shapes the networks, and cannot change once they are built.
     """
 
