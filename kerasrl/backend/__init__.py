@@ -32,6 +32,7 @@ argmax = _active.argmax
 gradients = _active.gradients
 loop = _active.loop
 own_rows = _active.own_rows
+read = _active.read
 reader = _active.reader
 recur = _active.recur
 register_container = _active.register_container
@@ -46,6 +47,7 @@ scatter = _active.scatter
 QUICKEST_TO_COMPILE = _active.QUICKEST_TO_COMPILE
 total = _active.total
 when = _active.when
+write = _active.write
 has_accelerator = _active.has_accelerator
 scales_loss = _active.SCALES_LOSS
 

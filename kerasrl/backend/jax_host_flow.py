@@ -4,6 +4,7 @@ On a CPU, XLA gives a convolution's gradient its fast kernel only outside loops 
 it takes ten times as long.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,7 +31,7 @@ def _part(jaxpr: Any, inputs: Sequence[Any], outputs: Sequence[Any], equations: 
 def _program(closed: ClosedJaxpr) -> Program:
     jaxpr = closed.jaxpr
     if not any(map(_belongs_on_host, jaxpr.eqns)):
-        return jax.jit(jaxpr_as_fun(closed))
+        return jax.jit(jaxpr_as_fun(closed), compiler_options=_options() if any(map(_convolves, jaxpr.eqns)) else None)
     # From the last stage to the first, so that each knows which of its results are needed.
     stages: list[tuple[Program, Sequence[Any], Sequence[Any]]] = []
     needed = set(_variables(jaxpr.outvars))
@@ -56,6 +57,18 @@ def _program(closed: ClosedJaxpr) -> Program:
         return lookup(jaxpr.outvars)
 
     return run
+
+
+@functools.cache
+def _options() -> dict[str, str] | None:
+    """XLA gives convolutions to the library YNNPACK, where their gradients take twice as long as in its own kernels."""
+    others = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    options = {"xla_cpu_experimental_ynn_fusion_type": others}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
 
 
 def _loop(cond_jaxpr: ClosedJaxpr, cond_nconsts: int, body_jaxpr: ClosedJaxpr, body_nconsts: int) -> Program:

@@ -66,6 +66,14 @@ def reader(variables: Sequence[keras.Variable]) -> Callable[[], Arrays]:
     return lambda: [np.asarray(variable.value) for variable in variables]
 
 
+def read(variable: keras.Variable) -> np.ndarray:
+    return np.asarray(variable.value)
+
+
+def write(variable: keras.Variable, array: np.ndarray) -> None:
+    private.replace_jax_value(variable, jax.device_put(array))
+
+
 def argmax(values: Tensor) -> Tensor:
     return jax.numpy.argmax(values, axis=-1)
 

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasrl import backend
 from kerasrl._types import Nest, Tensor
 from kerasrl.backend.private_layers import replace_layers
 from kerasrl.spaces.observations import Leaf, ObservationLayout
@@ -33,13 +34,13 @@ class Moments(keras.Layer):
         self.built = True
 
     def update(self, batch: np.ndarray) -> None:
-        count, mean, stddev = (np.asarray(v.numpy(), np.float64) for v in (self.count, self.mean, self.stddev))
+        variables = self.count, self.mean, self.stddev
+        count, mean, stddev = (backend.read(variable).astype(np.float64) for variable in variables)
         share = len(batch) / (count + len(batch))
         shift = batch.mean(axis=0, dtype=np.float64) - mean
         variance = (1 - share) * (stddev**2 + share * shift**2) + share * batch.var(axis=0, dtype=np.float64)
-        self.count.assign(np.float32(count + len(batch)))
-        self.mean.assign((mean + share * shift).astype(np.float32))
-        self.stddev.assign(np.sqrt(variance).astype(np.float32))
+        for variable, value in zip(variables, (count + len(batch), mean + share * shift, np.sqrt(variance))):
+            backend.write(variable, np.asarray(value, np.float32))
 
     def standardize(self, values: Tensor) -> Tensor:
         # Zeros until there are statistics, so that even the first rollout does not depend on the scale.

@@ -24,3 +24,9 @@ def test_loops_on_the_host_give_the_updates_of_one_program(cls, monkeypatch):
     if not kerasrl.backend.has_accelerator():
         assert lifted == ({"while", "cond"} if cls is kerasrl.TD3 else {"while"})
     np.testing.assert_allclose(*weights, atol=1e-5)
+
+
+def test_jax_still_has_the_option_for_quick_convolutions():
+    from kerasrl.backend import jax_host_flow
+
+    assert jax_host_flow._options()

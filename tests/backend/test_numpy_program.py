@@ -34,7 +34,11 @@ def everything(x):
     results += [tf.one_hot(tf.argmax(x, 1), 5), tf.gather(x, [3, 0], axis=1), tf.where(flag, x, 2.0), tf.maximum(x, 0)]
     results += [tf.zeros_like(x), tf.ones_like(x), tf.fill(tf.shape(x), 2.0), tf.broadcast_to(x[:, :1], tf.shape(x))]
     results += [tf.math.squared_difference(x, positive), tf.reshape(x, (-1, 2, 2)), tf.concat([x, x - 1], 1)]
-    results += [tf.nn.bias_add(x @ tf.ones((4, 2)), [1.0, 2.0]), tf.expand_dims(tf.cast(flag, "int32"), 1)]
+    results += [
+        tf.math.is_nan(x),
+        tf.nn.bias_add(x @ tf.ones((4, 2)), [1.0, 2.0]),
+        tf.expand_dims(tf.cast(flag, "int32"), 1),
+    ]
     return [*results, tf.raw_ops.ZerosLike(x=x), tf.raw_ops.OnesLike(x=x), tf.nn.softmax(x), tf.nn.log_softmax(x)]
 
 
