@@ -26,6 +26,7 @@ class SeedFolder:
         self.log, self.result = path / "log.csv", path / "result.json"
         self.best, self.last = path / "best.keras", path / "last.keras"
         self.export, self.backup = path / "policy", path / "backup"
+        self.search = path / "search.txt"
 
     def has_work(self) -> bool:
         """Whether it holds more than a run that failed before its first epoch leaves."""

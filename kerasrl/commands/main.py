@@ -28,7 +28,7 @@ _TRAIN_FLAGS = {
     "minutes": "training time for each seed",
     "seeds": "how many, from 0, or a list such as [7,8]; by default 1",
     "out": "the folder; by default runs/AGENT-ENV",
-    "jobs": "seeds that train at once; by default 1",
+    "jobs": "seeds that train at once, by default 1; for auto, candidates that do",
     **_SHARED_FLAGS,
 }
 
@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "Trains several seeds, and reports their scores. The same command resumes a run that was killed."
     command = commands.add_parser("train", help=about, description=about, allow_abbrev=False)
-    command.add_argument("agent", metavar="AGENT", help="such as PPO, or module:Class, or a .toml file of settings")
+    command.add_argument("agent", metavar="AGENT", help="such as PPO, auto for a search, module:Class, or a .toml file")
     command.add_argument("env", metavar="ENV", nargs="?", help=_ENV)
     for name, meaning in _TRAIN_FLAGS.items():
         command.add_argument(f"--{name}", type=str if name in ("preset", "out") else settings.read_value, help=meaning)

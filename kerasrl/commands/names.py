@@ -28,7 +28,9 @@ def agent_class(name: str) -> type[Agent]:
     if ":" not in name:
         if name.upper() not in _AGENTS:
             hint = _checks.nearest(name.upper(), _AGENTS)
-            raise ValueError(f"There is no agent {name!r}.{hint} Name one of {', '.join(_AGENTS)}, or module:Class.")
+            raise ValueError(
+                f"There is no agent {name!r}.{hint} Name one of {', '.join(_AGENTS)}, auto, or module:Class."
+            )
         return _AGENTS[name.upper()]
     found = _attribute(name)
     if not (isinstance(found, type) and issubclass(found, Agent)):

@@ -22,7 +22,7 @@ from kerasrl.fitting import backup
 from kerasrl.saving.checkpoint import load_agent
 
 # The final episodes start from here. Validation draws its seed from the agent's.
-_SCORING_SEED = 10_000
+SCORING_SEED = 10_000
 _MONITOR = "val_episode_return"
 _PACKAGES = ("kerasrl", "keras", "tensorflow", "jax", "gymnasium", "numpy")
 
@@ -77,7 +77,7 @@ def train(folder: SeedFolder, verbose: int | str) -> None:
     env, validation_env = run.environments()
     folder.require_resumable()
     if not folder.last.exists():
-        _write_versions(folder)
+        write_versions(folder)
         keras.utils.set_random_seed(seed)
         log, agent = Log(folder), run.make_agent(seed)
         best = str(folder.best).replace("{", "{{").replace("}", "}}")
@@ -115,14 +115,14 @@ def _finish(folder: SeedFolder, run: Run, seed: int, env: object) -> None:
     result = {"seed": seed, "steps": int(last_row["steps"]), "seconds": last_row["seconds"]}
     for name, path in (("last", folder.last), ("best", folder.best)):
         agent = load_agent(path, {cls.__name__: cls}, compile=False)
-        logs = agent.evaluate(env, run.episodes, max_episode_steps=run.max_episode_steps, seed=_SCORING_SEED, verbose=0)
+        logs = agent.evaluate(env, run.episodes, max_episode_steps=run.max_episode_steps, seed=SCORING_SEED, verbose=0)
         result[name] = logs["episode_return"]
     agent.export(folder.export)
     backup.remove(folder.backup)
     write_text(folder.result, json.dumps(result, indent=2) + "\n")
 
 
-def _write_versions(folder: SeedFolder) -> None:
+def write_versions(folder: SeedFolder) -> None:
     """A list, which grows if the run goes on with other versions."""
     installed = {
         package.name: package.version for name in _PACKAGES for package in importlib.metadata.distributions(name=name)

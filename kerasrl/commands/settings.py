@@ -19,7 +19,9 @@ from kerasrl.agents.assignments import OPTIMIZER_NAMES
 from kerasrl.agents.settings import argument_names
 from kerasrl.commands import names
 from kerasrl.fitting.logs import check_info_keys
+from kerasrl.searching.candidates import argument_names_of_all
 
+AUTO = "auto"
 _MOST_BYTES, _MOST_SEEDS = 2**20, 1000
 _EPOCHS = 20
 _text = _checks.instance_of(str, '"text", in quotes')
@@ -111,11 +113,14 @@ class Experiment:
     run: Run
     seeds: list[int]
     out: Path
-    jobs: int
+    jobs: int | None
 
 
 RUN_KEYS = [entry.name for entry in dataclasses.fields(Run) if entry.name != "arguments"]
 OWN_KEYS = [*RUN_KEYS, "seeds", "out", "jobs"]
+# A search decides these itself.
+_NOT_FOR_AUTO = ["preset", "steps", "epochs", "steps_per_epoch", "num_envs", "workers", "validation_episodes"]
+_NOT_FOR_AUTO += ["stop_at", "info_keys"]
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -207,13 +212,35 @@ def make_experiment(values: Mapping[str, Any]) -> Experiment:
             typos = [other for other in values if _checks.nearest(other, [key])]
             hint = f" `{typos[0]}` is no setting. Did you mean `{key}`?" if typos else ""
             raise ValueError(f"No `{key}` is given.{hint} Start as in `kerasrl train PPO CartPole-v1`, or with a file.")
-    cls = names.agent_class(_text("agent", values["agent"]))
-    known = [*OWN_KEYS, *argument_names(cls), "learning_rate", *OPTIMIZER_NAMES]
-    known.remove("seed")
+    run = _auto_run(values) if _text("agent", values["agent"]).lower() == AUTO else _agent_run(values)
+    name = "".join(letter if letter.isalnum() or letter in "-_" else "-" for letter in f"{run.agent}-{run.env}")
+    out = Path(_text("out", values.get("out", f"runs/{name}"))).expanduser()
+    if "://" in values.get("out", ""):
+        raise ValueError(f"Expected `out` to be a local folder. Received: {values['out']}.")
+    return Experiment(run, _seeds(values.get("seeds", 1)), out, _count("jobs", values.get("jobs")))
+
+
+def _refuse_unknown(values: Mapping[str, Any], arguments: Iterable[str], owner: str) -> None:
+    known = [name for name in (*OWN_KEYS, *arguments, "learning_rate", *OPTIMIZER_NAMES) if name != "seed"]
     for key in values:
         if key not in known:
             hint = _checks.nearest("learning_rate" if key == "lr" else key, known)
-            raise ValueError(f"`{key}` is no setting of a run or of {cls.__name__}.{hint}")
+            raise ValueError(f"`{key}` is no setting of a run or of {owner}.{hint}")
+
+
+def _auto_run(values: Mapping[str, Any]) -> Run:
+    _refuse_unknown(values, argument_names_of_all(), "an agent")
+    if refused := [key for key in _NOT_FOR_AUTO if key in values]:
+        raise ValueError(f"`auto` takes no `{refused[0]}`. Give it `minutes`, or name an agent.")
+    own: dict[str, Any] = {"minutes": 5, **{key: values[key] for key in RUN_KEYS if key in values}, "agent": AUTO}
+    run = Run(**own, arguments={key: value for key, value in values.items() if key not in OWN_KEYS})
+    run.environments()
+    return run
+
+
+def _agent_run(values: Mapping[str, Any]) -> Run:
+    cls = names.agent_class(values["agent"])
+    _refuse_unknown(values, argument_names(cls), cls.__name__)
     if isinstance(rate := values.get("learning_rate"), dict) and "class" not in rate:
         # It edits the preset's schedule.
         others = {key: value for key, value in values.items() if key != "learning_rate"}
@@ -225,11 +252,7 @@ def make_experiment(values: Mapping[str, Any]) -> Experiment:
         run.agent = cls.__name__
     run.environments()
     run.make_agent(0)
-    name = "".join(letter if letter.isalnum() or letter in "-_" else "-" for letter in f"{run.agent}-{run.env}")
-    out = Path(_text("out", values.get("out", f"runs/{name}"))).expanduser()
-    if "://" in values.get("out", ""):
-        raise ValueError(f"Expected `out` to be a local folder. Received: {values['out']}.")
-    return Experiment(run, _seeds(values.get("seeds", 1)), out, _checks.count("jobs", values.get("jobs", 1)))
+    return run
 
 
 def _seeds(value: object) -> list[int]:

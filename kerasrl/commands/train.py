@@ -11,8 +11,9 @@ from pathlib import Path
 
 from kerasrl._plotting import plot_history
 from kerasrl._statistics import mean_and_interval
+from kerasrl.commands.auto import search_seed
 from kerasrl.commands.folder import SeedFolder, read_json, write_table, write_text
-from kerasrl.commands.settings import Experiment
+from kerasrl.commands.settings import AUTO, Experiment
 from kerasrl.saving import staging
 
 Result = Mapping[str, float]
@@ -29,20 +30,28 @@ def train(experiment: Experiment) -> list[Result]:
             folder.require_resumable()
         for seed, folder in due.items():
             write_text(folder.settings, experiment.run.to_json(seed))
-        _run_seeds(due, experiment.jobs)
+        if is_search := experiment.run.agent == AUTO:
+            for seed, folder in due.items():
+                search_seed(folder, experiment.run, seed, experiment.jobs)
+        else:
+            _run_seeds(due, experiment.jobs or 1)
         results = [read_json(folder.result) for folder in folders.values()]
         write_table(out / "scores.csv", results)
         print(f"\n{format_table(results)}\n")
         print(f"Each score is the mean return of {experiment.run.episodes} episodes that validation did not use.")
-        _plot(f"{experiment.run.agent} on {experiment.run.env}", list(folders.values()), out / "curves.png")
+        if is_search:
+            print(f"Each seed's agent is in {folders[experiment.seeds[0]].best} and so on, with its export beside it.")
+        else:
+            _plot(f"{experiment.run.agent} on {experiment.run.env}", list(folders.values()), out / "curves.png")
     return results
 
 
 def format_table(results: Sequence[Result]) -> str:
-    rows = [["Seed", "Steps", "Last weights", "Best weights"]]
-    rows += [[str(r["seed"]), f"{r['steps']:,}", _score(r["last"]), _score(r["best"])] for r in results]
+    kinds = [kind for kind in ("last", "best") if kind in results[0]]
+    rows = [["Seed", "Steps", *(f"{kind.title()} weights" for kind in kinds)]]
+    rows += [[str(r["seed"]), f"{r['steps']:,}", *(_score(r[kind]) for kind in kinds)] for r in results]
     if len(results) > 1:
-        mean, low, high = mean_and_interval([[result["last"], result["best"]] for result in results])
+        mean, low, high = mean_and_interval([[result[kind] for kind in kinds] for result in results])
         rows.append(["Mean", "", *map(_score, mean)])
         rows.append(["95% interval", "", *(f"{_score(a)} to {_score(b)}" for a, b in zip(low, high))])
     widths = [max(map(len, column)) for column in zip(*rows)]

@@ -1,0 +1,1 @@
+"""`search`: candidates race in worker processes, and the best is kept."""
