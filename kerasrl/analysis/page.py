@@ -47,7 +47,10 @@ def render(
     if comparison.logged is None:
         method = f"Each policy played the same {comparison.episodes:,} episodes, so luck that they share cancels."
     else:
-        method = f"From {comparison.episodes:,} logged episodes. Coverage is the share of decisions that they support."
+        method = (
+            f"Estimated from {comparison.episodes:,} logged episodes, which flatter the agent if it has trained on "
+            "them. Coverage is the share of a policy's decisions that they support."
+        )
     template = importlib.resources.files("kerasrl.analysis").joinpath("page.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         title=title,
@@ -141,5 +144,6 @@ def _curves(logs: Mapping[str, Any] | None) -> Section:
     has_returns = any(key.endswith("episode_return") for key in measured)
     keys = ["episode_return" if has_returns else "reward_per_step" if "reward_per_step" in measured else "loss"]
     keys += [key for key in ("q_value", "entropy") if key in measured][:1]
-    text = "Training mixes in random tries. Validation takes the agent's best guess."
+    text = "Training mixes in random tries, and validation takes the agent's best guess."
+    text = text if "reward_per_step" in measured else "A step is an update, and the return is estimated from logs."
     return Section(title, text, [charts.curves(logs, key) for key in keys])

@@ -46,14 +46,18 @@ class Findings(list[str]):
         )
 
 
+def require_libraries(purpose: str) -> None:
+    for module in ("matplotlib", "jinja2"):
+        _checks.require(module, "plot", purpose)
+
+
 class Reporter:
     """Checks all that it can before any episode is played."""
 
     def __init__(
         self, members: Members, path: Any, history: Any, names: Names, action_names: Sequence[str] | None
     ) -> None:
-        for module in ("matplotlib", "jinja2"):
-            _checks.require(module, "plot", "`report`")
+        require_libraries("`report`")
         parts = members.alone().parts
         assert parts is not None
         self._members, self._parts, self._history, self._action_names = members, parts, history, action_names
