@@ -63,14 +63,19 @@ def actions(output: Output, logged: Output | None) -> str:
     else:
         shares = np.array([np.bincount(each, minlength=len(output.labels)) / len(each) for each in series.values()])
         shown = np.sort(np.argsort(-shares.max(axis=0), kind="stable")[: 2 * _MOST_BARS])
-        panel, height = _figure(1.1 + 0.18 * len(shown) * len(series)).subplots(), 0.8 / len(series)
+        labels, width = [_short(output.labels[choice]) for choice in shown], 0.8 / len(series)
+        # Upright bars where their labels fit side by side.
+        is_upright = len(labels) * (max(map(len, labels)) + 1) <= 48
+        panel = _figure(2.1 if is_upright else 1.1 + 0.18 * len(shown) * len(series)).subplots()
+        draw, along, up = (
+            (panel.bar, panel.xaxis, panel.yaxis) if is_upright else (panel.barh, panel.yaxis, panel.xaxis)
+        )
         for order, name in enumerate(series):
-            places = np.arange(len(shown)) + (order - (len(series) - 1) / 2) * height
-            panel.barh(places, shares[order, shown], height, label=name, color="0.7" if order else "C0")
-        panel.set_yticks(range(len(shown)), [_short(output.labels[choice]) for choice in shown])
-        panel.set(ylabel=_short(output.name), xlabel="share of decisions")
-        panel.xaxis.set_major_formatter(_percent())
-        panel.invert_yaxis()
+            places = np.arange(len(shown)) + (order - (len(series) - 1) / 2) * width
+            draw(places, shares[order, shown], width, label=name, color="0.7" if order else "C0")
+        along.set_ticks(range(len(shown)), labels)
+        along.set(label_text=_short(output.name), inverted=not is_upright)
+        up.set(label_text="share of decisions", major_formatter=_percent(), major_locator=_ticks(5))
     if logged is not None:
         panel.figure.legend(loc="outside upper right", ncols=2)
     return _address(panel)
@@ -98,7 +103,7 @@ def patches(name: str, mean: np.ndarray, changes: np.ndarray) -> str:
 
 
 def decisions(output: Output, cells: np.ndarray, across: Axis, up: Axis) -> str:
-    panel = _figure(3.8 if len(up.labels) > 4 else 2.6).subplots()
+    panel = _figure(3.4 if len(up.labels) > 4 else 2.6).subplots()
     taken = np.unique(cells[np.isfinite(cells)])
     if output.labels is None or len(taken) > 2 * _MOST_BARS:
         panel.figure.colorbar(panel.pcolormesh(cells), label=_short(output.name))
@@ -112,8 +117,10 @@ def decisions(output: Output, cells: np.ndarray, across: Axis, up: Axis) -> str:
                 rank = int(ranks[row, column])
                 color = "white" if rank < 0.6 * max(len(taken) - 1, 1) else "black"
                 panel.text(column + 0.5, row + 0.5, labels[rank], ha="center", va="center", size=8, color=color)
-        handles, columns = [Patch(color=color) for color in colors], max(50 // (longest + 7), 1)
-        panel.figure.legend(handles, labels, title=_short(output.name), loc="outside upper center", ncols=columns)
+            panel.set_title(_short(output.name))
+        else:
+            handles, columns = [Patch(color=color) for color in colors], max(50 // (longest + 7), 1)
+            panel.figure.legend(handles, labels, title=_short(output.name), loc="outside upper center", ncols=columns)
     for axis, own, room in ((panel.xaxis, across, 40), (panel.yaxis, up, math.inf)):
         labels = list(map(_short, own.labels))
         crowding = math.ceil(len(labels) * (max(map(len, labels)) + 1) / room) or math.ceil(len(labels) / 14)
