@@ -86,14 +86,16 @@ class Timer:
         return time.monotonic() - self._zero
 
     def is_up(self) -> bool:
-        return self.seconds() >= self._budget.seconds
+        """Between epochs, also if there is no time to end another."""
+        return self.seconds() + self._closing() >= self._budget.seconds
 
     def start_epoch(self, epochs_left: int) -> None:
-        """It leaves as much time for validation and callbacks as they took last."""
-        now = self.seconds()
-        closing = 0.0 if self._cycles_ended is None else now - self._cycles_ended
-        shares = 1 if self._budget.steps_per_epoch else epochs_left
-        self._epoch_ends = now + (self._budget.seconds - now) / shares - closing
+        """It leaves as much time for validation and callbacks as they took last. Slow ones make for fewer epochs."""
+        now, closing = self.seconds(), self._closing()
+        left = self._budget.seconds - now
+        # At least half of an epoch is training.
+        shares = 1 if self._budget.steps_per_epoch else max(int(min(epochs_left, left / (2 * closing + 1e-9))), 1)
+        self._epoch_ends = now + left / shares - closing
 
     def start_cycle(self) -> bool:
         """Whether this one must end the epoch."""
@@ -103,6 +105,9 @@ class Timer:
     def end_cycle(self) -> None:
         self._cycles_ended = self.seconds()
         self._latest_cycles = self._latest_cycles[1], self._cycles_ended - self._cycle_began
+
+    def _closing(self) -> float:
+        return 0.0 if self._cycles_ended is None else self.seconds() - self._cycles_ended
 
 
 def check_budget(steps: int | None, epochs: int | None, steps_per_epoch: int | None) -> list[int | None]:

@@ -53,6 +53,12 @@ def test_validation_counts_and_the_last_one_fits(clock):
     assert (clock.now, history["steps"][-1], history["val_episode_return"]) == (1060, 40 * 16, [5] * 4)
 
 
+def test_slow_validation_leaves_time_to_train(clock):
+    options = {"validation_env": slow(clock, 2), "validation_episodes": 1, "verbose": 0}
+    history = small(kerasrl.A2C).fit(slow(clock, 1 / 16), minutes=1, **options).history
+    assert (clock.now, history["steps"]) == (1060, [6 * 16, 18 * 16, 30 * 16])
+
+
 def test_a_backup_holds_the_time_that_was_spent(clock, tmp_path):
     def fail(epoch, logs):
         if epoch == 3:
