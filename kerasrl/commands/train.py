@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from kerasrl._compile_cache import sharing_compiled_programs
 from kerasrl._plotting import plot_history
 from kerasrl._statistics import mean_and_interval
 from kerasrl.commands.auto import search_seed
@@ -34,7 +35,8 @@ def train(experiment: Experiment) -> list[Result]:
             for seed, folder in due.items():
                 search_seed(folder, experiment.run, seed, experiment.jobs)
         else:
-            _run_seeds(due, experiment.jobs or 1)
+            with sharing_compiled_programs() as variables:
+                _run_seeds(due, experiment.jobs or 1, variables)
         results = [read_json(folder.result) for folder in folders.values()]
         write_table(out / "scores.csv", results)
         print(f"\n{format_table(results)}\n")
@@ -91,7 +93,7 @@ def _refuse_other_runs(experiment: Experiment) -> None:
             )
 
 
-def _run_seeds(folders: Mapping[int, SeedFolder], jobs: int) -> None:
+def _run_seeds(folders: Mapping[int, SeedFolder], jobs: int, variables: Mapping[str, str]) -> None:
     """After a failure, no further seed starts."""
     stopped, interrupted = threading.Event(), threading.Event()
 
@@ -108,7 +110,7 @@ def _run_seeds(folders: Mapping[int, SeedFolder], jobs: int) -> None:
             str(folder.path.absolute()),
             "auto" if jobs == 1 else "0",
         ]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as process:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=variables) as process:
             while process.poll() is None:
                 if interrupted.wait(0.1):
                     _interrupt(process)

@@ -1,10 +1,9 @@
 """Successive halving: all trials get a short turn, and the time that is left goes to ever fewer."""
 
 import math
-import os
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import cloudpickle
@@ -21,7 +20,6 @@ _FIRST_SHARE = 0.45
 _POLL_SECONDS = 0.25
 # A worker counts as hung once its turn has lasted twice its time, and this long.
 _PATIENCE_SECONDS = 60.0
-_THREADS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def plan(candidates: int, jobs: int, seconds: float, shortest_turn: float) -> list[int]:
@@ -73,12 +71,14 @@ class Race:
         self._jobs: list[_Job] = []
         self._last_job: dict[int, _Job] = {}
 
-    def open(self, setup: trainer.Setup, jobs: int, threads: int) -> None:
+    def open(self, setup: trainer.Setup, jobs: int, threads: int, variables: Mapping[str, str]) -> None:
         self._setup = cloudpickle.dumps(setup)
-        self._environ = dict.fromkeys(_THREADS, str(threads))
+        # NumPy's threads spin while they wait, which is ruinous once all cores are taken.
+        self._environ = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        self._environ |= {"TF_NUM_INTRAOP_THREADS": str(threads), "TF_NUM_INTEROP_THREADS": str(threads)}
         # Otherwise the first worker would take all of a GPU's memory.
         self._environ |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        self._environ |= {**os.environ, "KERAS_BACKEND": keras.backend.backend(), "TF_CPP_MIN_LOG_LEVEL": "3"}
+        self._environ |= {**variables, "KERAS_BACKEND": keras.backend.backend(), "TF_CPP_MIN_LOG_LEVEL": "3"}
         for _ in range(jobs):
             self._add_job()
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from kerasrl import _checks
+from kerasrl._compile_cache import sharing_compiled_programs
 from kerasrl.analysis.estimates import NotCovered
 from kerasrl.envs.registry import pack_registry
 from kerasrl.experience.datasets import Dataset
@@ -88,9 +89,8 @@ def search(
         progress = stack.enter_context(contextlib.closing(Progress(verbose, ENDLESS, seconds=seconds)))
         race, interrupted = Race(trials, _Watch(trials, progress, began)), False
         try:
-            race.open(
-                Setup(task, fixed, first_episode, _CHECK_SHARE * seconds, pack_registry()), jobs, cores // jobs or 1
-            )
+            setup = Setup(task, fixed, first_episode, _CHECK_SHARE * seconds, pack_registry())
+            race.open(setup, jobs, cores // jobs or 1, stack.enter_context(sharing_compiled_programs()))
             ends = began + (1 - _SCORE_SHARE) * seconds - _LOADING_SECONDS
             shortest_turn = max(_SHORTEST_TURN_SECONDS, _SHORTEST_TURN_STEPS * step_seconds)
             race.run(len(suited), ends, shortest_turn, _GRACE_SHARE * seconds)

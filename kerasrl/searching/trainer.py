@@ -22,6 +22,7 @@ from kerasrl.searching.trial import Check, Trial
 _LAST = "last.keras"
 # A turn validates at least twice, to see whether the score climbs, and otherwise for about a tenth of its time.
 _FEWEST_CHECKS, _MOST_CHECKS, _CHECK_SHARE = 2, 10, 0.1
+_ESTIMATE_SECONDS = 2.0
 
 
 class Turn(NamedTuple):
@@ -70,7 +71,8 @@ def train(turn: Turn) -> None:
     training = _setup.task.training
     with warnings.catch_warnings(record=True) as caught:
         agent, validation = _agent_of(trial), _Validation(turn, began, caught)
-        checks = _CHECK_SHARE * turn.seconds / max(_setup.check_seconds, 1.0 * isinstance(training.data, Dataset))
+        is_estimated = isinstance(_setup.task.validation.data, Dataset)
+        checks = _CHECK_SHARE * turn.seconds / (_ESTIMATE_SECONDS if is_estimated else _setup.check_seconds)
         agent.fit(
             training.data,
             minutes=max(began + turn.seconds - time.monotonic(), 1e-3) / 60,
