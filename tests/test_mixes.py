@@ -12,15 +12,18 @@ from tests.toys import AGENTS, ON_POLICY, action_space_for, assert_same_weights,
 
 CELL = spaces.Box(-1e4, 1e4, (1,), np.float32)
 SEEN = spaces.Dict(achieved_goal=CELL, desired_goal=CELL)
+CELLS = spaces.Dict(**SEEN.spaces, cells=spaces.Sequence(CELL, stack=True))
 KINDS = ["one", "several", "vector", "workers", "tensor", "game"]
 
 
 class Walk(gymnasium.Env):
-    """Walks one cell a step from a multiple of 10, and is truncated after 4. It earns minus its distance to 0."""
+    """Walks one cell a step from a multiple of 10, and is truncated after 4. It earns minus its distance to 0.
 
-    observation_space = SEEN
+    With `sets`, it also shows a cell once or twice.
+    """
 
-    def __init__(self, action_space, masked):
+    def __init__(self, action_space, masked, sets=False):
+        self.observation_space = CELLS if sets else SEEN
         self.action_space, self.info = action_space, {"action_mask": np.array([1, 0], np.int8)} if masked else {}
 
     def reset(self, *, seed=None, options=None):
@@ -34,17 +37,19 @@ class Walk(gymnasium.Env):
         return self.observe(), -self.at, False, self.at % 10 == 4, self.info
 
     def observe(self):
-        return {"achieved_goal": np.float32([self.at]), "desired_goal": np.float32([0])}
+        seen = {"achieved_goal": np.float32([self.at]), "desired_goal": np.float32([0])}
+        cells = np.full((1 + int(self.at) % 2, 1), self.at, np.float32)
+        return seen | {"cells": cells} if "cells" in self.observation_space.spaces else seen
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         return -np.abs(achieved_goal - desired_goal).sum(axis=-1)
 
 
 class TensorWalk(kerasrl.envs.TensorEnv):
-    observation_space, max_episode_steps, compute_reward = SEEN, 4, Walk.compute_reward
+    max_episode_steps, compute_reward = 4, Walk.compute_reward
 
-    def __init__(self, action_space, masked):
-        self.action_space = action_space
+    def __init__(self, action_space, masked, sets):
+        self.observation_space, self.action_space = CELLS if sets else SEEN, action_space
         if masked:
             self.action_mask = lambda at: ops.concatenate([at > 0, at < 0], axis=1)
 
@@ -55,15 +60,17 @@ class TensorWalk(kerasrl.envs.TensorEnv):
         return at + 1, -(at[:, 0] + 1), False, {}
 
     def observe(self, at):
-        return {"achieved_goal": at, "desired_goal": 0 * at}
+        seen = {"achieved_goal": at, "desired_goal": 0 * at}
+        cells = {"items": ops.stack([at, at], axis=1), "mask": ops.concatenate([at > 0, at % 2 > 0], axis=1)}
+        return seen | {"cells": cells} if "cells" in self.observation_space.spaces else seen
 
 
 class TwoWalks:
     possible_agents, compute_reward = ["a_0", "a_1"], Walk.compute_reward
 
-    def __init__(self, action_space, masked):
-        self.walks = {name: Walk(action_space, masked) for name in self.possible_agents}
-        self.observation_space, self.action_space = lambda _: SEEN, lambda _: action_space
+    def __init__(self, action_space, masked, sets):
+        self.walks = {name: Walk(action_space, masked, sets) for name in self.possible_agents}
+        self.observation_space, self.action_space = lambda _: CELLS if sets else SEEN, lambda _: action_space
 
     def reset(self, seed=None, options=None):
         self.agents = list(self.walks)
@@ -79,7 +86,7 @@ class TwoWalks:
 
 
 def draw(seed):
-    """The first 42 seeds pair each agent with each kind."""
+    """Each 42 seeds pair each agent with each kind. The second 42 have sets."""
     rng, cls, kind = np.random.default_rng(seed), AGENTS[seed % len(AGENTS)], KINDS[seed % len(KINDS)]
     space, (recurrent, masked, prioritized, hindsight, imitates) = action_space_for(cls), rng.random(5) < 0.5
     options = {"recurrent_units": 3} if recurrent else {}
@@ -88,13 +95,16 @@ def draw(seed):
         plain = kerasrl.PrioritizedReplayBuffer if prioritized else kerasrl.ReplayBuffer
         options["replay"] = kerasrl.HindsightReplayBuffer(70, prioritized=bool(prioritized)) if hindsight else plain(70)
     masked = bool(masked) and isinstance(space, spaces.Discrete)
+    sets = seed >= 42
+    if sets and isinstance(space, spaces.Discrete) and (cls in ON_POLICY or not recurrent) and rng.random() < 0.75:
+        options["choose_from"] = "cells"
     # An IMPALA's workers race each other, so it could not resume bit for bit.
     workers = int(kind == "workers" and cls is not kerasrl.IMPALA)
 
     def make():
         if kind == "vector":
-            return gymnasium.vector.SyncVectorEnv([lambda: Walk(space, masked)] * 2)
-        return {"tensor": TensorWalk, "game": TwoWalks}.get(kind, Walk)(space, masked)
+            return gymnasium.vector.SyncVectorEnv([lambda: Walk(space, masked, sets)] * 2)
+        return {"tensor": TensorWalk, "game": TwoWalks}.get(kind, Walk)(space, masked, sets)
 
     return small(cls, **options), make, {"num_envs": 1 if kind == "one" else 2, "workers": workers}, masked, imitates
 
@@ -107,27 +117,32 @@ def assert_happened(batch, n_step):
     sums = [sum(-(0.5**k) * abs(a + k + 1 - g) for k in range(int(b - a))) for a, b, g in zip(start, end, goal)]
     np.testing.assert_allclose(batch["reward"], sums, rtol=1e-5)
     np.testing.assert_allclose(batch["discount"], 0.5 ** (end - start), rtol=1e-5)
+    for seen in (batch[key] for key in ("observation", "next_observation") if "cells" in batch[key]):
+        at, cells = seen["achieved_goal"], seen["cells"]
+        np.testing.assert_array_equal(cells["mask"], np.arange(4) <= at % 2)
+        np.testing.assert_array_equal(cells["items"][..., 0], at * cells["mask"])
 
 
 @pytest.mark.filterwarnings("ignore:The environment is stepped from Python")
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 7)) for seed in range(42)])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (7 <= seed != 42)) for seed in range(84)]
+)
 def test_a_mix_stores_resumes_and_exports(seed, tmp_path):
     agent, make, where, masked, imitates = draw(seed)
     logs = fit(agent, make, **where)
     assert agent.updates and set(logs["episode_length"]) == {4}
     if isinstance(agent, kerasrl.OffPolicyAgent):
         assert_happened(agent.replay.get(np.arange(len(agent.replay))), agent.n_step)
+    walk = Walk(agent.action_space, masked, sets="cells" in agent.observation_space.spaces)
     if imitates:
-        agent.imitate(
-            agent.collect(make if where["num_envs"] == 1 else lambda: Walk(agent.action_space, masked), 3), 1, verbose=0
-        )
+        agent.imitate(agent.collect(make if where["num_envs"] == 1 else walk, 3), 1, verbose=0)
     agent.save(tmp_path / "agent.keras")
     loaded = kerasrl.load_agent(tmp_path / "agent.keras")
     for each in (agent, loaded):
         fit(each, make, 32, **where)
     assert_same_weights(agent, loaded)
     if isinstance(agent, kerasrl.OffPolicyAgent):
-        agent.replay.hindsight and agent.replay.set_env(Walk(agent.action_space, masked))
+        agent.replay.hindsight and agent.replay.set_env(walk)
         assert_happened(agent.replay.sample(200), agent.n_step)
     if keras.backend.backend() == "tensorflow":
         assert_exports(agent, masked, tmp_path / "policy")
@@ -138,11 +153,14 @@ def assert_exports(agent, masked, path):
 
     agent.export(path)
     seen = {"achieved_goal": np.float32([[11], [52]]), "desired_goal": np.float32([[0], [0]])}
+    inputs = {f"observation_{key}": value for key, value in seen.items()}
+    if "cells" in agent.observation_space.spaces:
+        seen["cells"] = {"items": np.float32([[[11], [12]], [[52], [0]]]), "mask": np.array([[1, 1], [1, 0]], bool)}
+        inputs |= {"observation_cells": seen["cells"]["items"], "observation_cells_mask": seen["cells"]["mask"]}
     more = {"action_mask": np.array([[False, True], [True, True]])} if masked else {}
     expected = agent.predict(seen, **more)
     if agent.is_recurrent:
         more["state"] = expected[1]
         expected = agent.predict(seen, **more)[0]
-    inputs = {f"observation_{key}": value for key, value in seen.items()} | more
-    served = tf.saved_model.load(path).signatures["serving_default"](**inputs)
+    served = tf.saved_model.load(path).signatures["serving_default"](**inputs, **more)
     np.testing.assert_allclose(served["action"], expected, atol=1e-5)

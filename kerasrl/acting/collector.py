@@ -13,6 +13,7 @@ from kerasrl.envs.games.opponents import Chooser
 from kerasrl.envs.infos import InfoKeys, Tally, of_every_step
 from kerasrl.envs.pool import Pool, Source, TimeStep
 from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.sets import as_given
 from kerasrl.spaces.spec import Spec
 
 # Takes the number of a step or an episode, and its logs.
@@ -63,6 +64,8 @@ class Controller:
         self._tallies = [Tally(keys) for _ in self.streams]
 
     def choose(self, step: TimeStep, is_watched: bool) -> np.ndarray:
+        if self.spec.sets:
+            self.spec.check_choices(step.observation)
         actions = self.chooser.choose(step)
         for row, stream in enumerate(self.streams[step.ids].tolist()) if is_watched else ():
             self._decisions[stream] = step.observation.at(row).map(copy.copy), copy.deepcopy(actions[row])
@@ -77,7 +80,7 @@ class Controller:
             logs = {"action": action, "reward": float(step.reward[row]), "info": end.info if end else step.info(row)}
             logs |= {"terminated": bool(end and end.terminated), "truncated": bool(end and not end.terminated)}
             for prefix, observation in (("", acted_on), ("next_", following)):
-                logs[f"{prefix}observation"] = self.spec.observations.nest(observation.leaves)
+                logs[f"{prefix}observation"] = as_given(self.spec.observations, observation.leaves)
                 if observation.masked:
                     logs[f"{prefix}action_mask"] = observation.mask
             yield streams[row], logs

@@ -13,6 +13,7 @@ from kerasrl.acting.explorer import Explorer
 from kerasrl.acting.policy import Choice, Mode, Policy, Query
 from kerasrl.learning.masking import Masking
 from kerasrl.spaces.observations import BadValue, Observation, ObservationLayout
+from kerasrl.spaces.sets import batch_of, count_rows, extents, read_leaves
 from kerasrl.spaces.spec import as_rewards
 
 _REMEMBERED_DRAWS = 4096
@@ -61,7 +62,9 @@ class Predictor:
         """The answer for one observation. It leaves a recurrent agent's state as it is."""
         frame = self._single_frame(observation, mask)
         state = None if (held := self._episode().state) is None else self._checked_state(held, 1)
-        return self._policy.bind_query(query, frame.masked)(frame, state)[0]
+        answer = self._policy.bind_query(query, frame.masked)(frame, state)[0]
+        among = self._spec.actions.among
+        return answer[: max(extents(frame.leaves[among.mask][0]), 1)] if among and answer.ndim else answer
 
     def predict(self, observations: Nest, mask: object, state: object, batch_size: int) -> Choice:
         frame = self._batch_frame(observations, mask)
@@ -78,7 +81,8 @@ class Predictor:
         """Actions and the next state, as `predict` gives them but on tensors. With noise, it explores."""
         frame, state = self._tensors(observations, mask, state)
         choice, actions = self._policy.step(frame, state, noise), self._spec.actions
-        action = choice.action if frame.mask is None else _within_mask(choice.action, frame.mask, actions.sizes)
+        is_checked = frame.mask is None or actions.among
+        action = choice.action if is_checked else _within_mask(choice.action, frame.mask, actions.sizes)
         return actions.decode(action, ops), choice.state
 
     def answer(self, query: Query, observations: Nest, mask: Tensor | None, state: Tensor | None) -> Tensor:
@@ -92,7 +96,8 @@ class Predictor:
         values = spec.observations.flatten(observations)
         leaves = tuple(ops.cast(value, leaf.dtype.name) for leaf, value in zip(spec.leaves, values))
         if (mask := self._find_mask(observations, mask)) is not None:
-            mask = ops.reshape(ops.cast(mask, "bool"), (-1, spec.actions.mask_width))
+            mask = ops.cast(mask, "bool")
+            mask = mask if spec.actions.among else ops.reshape(mask, (-1, spec.actions.mask_width))
         if state is None and self._policy.spec.state_size:
             state = self._policy.initial_state(ops.shape(leaves[0])[0])
         return Observation(leaves, mask), state
@@ -127,7 +132,7 @@ class Predictor:
             raise ValueError(f"`action_mask` applies to discrete actions. The action space is {spec.actions.space}.")
         frame = spec.convert(observation, mask, rows)
         spec.check(frame)
-        return frame
+        return spec.fitted(frame)
 
     def _single_frame(self, observation: Nest, mask: object) -> Observation:
         """With errors that name the two usual slips: all that `reset` returned, and a batch."""
@@ -149,12 +154,15 @@ class Predictor:
         if (columns := layout.leaves[0].columns) is not None and columns is layout.space:
             observations = columns.read(observations)
         if isinstance(observations, list | tuple) and _lists_samples(observations, layout):
-            observations = layout.nest(list(zip(*map(layout.flatten, observations))))
-        first = layout.flatten(observations)[0]
-        if not np.ndim(first) or not len(first):
-            raise BadValue(f"{first!r} as a batch", "`predict` takes one or more observations, and `act` takes one.")
+            if layout.sets:
+                observations = batch_of(layout, observations)
+            else:
+                observations = layout.nest(list(zip(*map(layout.flatten, observations))))
+        if not (rows := count_rows(layout, observations)):
+            fix = "`predict` takes one or more observations, and `act` takes one."
+            raise BadValue(f"{observations!r:.100} as a batch", fix)
         try:
-            return self._frame(observations, mask, len(first))
+            return self._frame(observations, mask, rows)
         except ValueError as error:
             # A leaf of one number may come as a flat batch, so only a wider one shows that the batch axis is missing.
             if _has_shapes(layout, observations) and any(np.prod(leaf.shape) > 1 for leaf in layout.leaves):
@@ -201,6 +209,8 @@ def _fingerprint(frame: Observation) -> int:
 
 def _has_shapes(layout: ObservationLayout, observation: Nest, batch_axes: int = 0) -> bool:
     try:
+        if layout.sets:
+            return bool(read_leaves(layout, observation, count_rows(layout, observation) if batch_axes else None))
         shapes = [np.shape(value) for value in layout.flatten(observation)]
     except ValueError:
         return False

@@ -8,7 +8,7 @@ from kerasrl.envs.pool import ALL, Ids, TimeStep
 from kerasrl.experience.limits import require_rollout_memory
 from kerasrl.experience.trajectory import Trajectory, new_streams, unrolls
 from kerasrl.spaces.extras import CENTRAL, NEXT_CENTRAL
-from kerasrl.spaces.observations import BadValue
+from kerasrl.spaces.observations import BadValue, Observation, aligned
 from kerasrl.spaces.spec import Spec
 
 _OPEN, _WHOLE, _TAKEN = range(3)
@@ -45,7 +45,7 @@ class Recorder:
         if self._end + len(action) > len(self._status):
             self._make_room(len(action))
         steps, rows = self._steps, slice(self._end, self._end + len(action))
-        steps.observation.write(rows, step.observation)
+        self._write("observation", rows, step.observation, step.ids)
         steps.action[rows], steps.stream[rows], self._end = action, self._everyone[step.ids], rows.stop
         if steps.state is not None:
             steps.state[rows] = state
@@ -70,7 +70,7 @@ class Recorder:
                 step = step.select(np.flatnonzero(acted))
             rows, self._open[step.ids] = self._open[step.ids], -1
         steps = self._steps
-        steps.next_observation.write(rows, step.observation)
+        self._write("next_observation", rows, step.observation, step.ids)
         steps.reward[rows] = step.reward
         if step.valid is not None:
             steps.valid[rows] = step.valid
@@ -78,7 +78,7 @@ class Recorder:
             steps.next_state[rows] = state[step.ids]
         for end in step.ends:
             row = rows.start + end.row if isinstance(rows, slice) else int(rows[end.row])
-            steps.next_observation.write(slice(row, row + 1), end.observation)
+            self._write("next_observation", slice(row, row + 1), end.observation, step.ids, end.row)
             steps.ended[row], steps.terminated[row] = True, end.terminated
         if steps.extras:
             self._write_extras(step, np.r_[rows])
@@ -121,6 +121,19 @@ class Recorder:
         steps.stream.flat = self._ids
         return steps
 
+    def _write(self, field: str, rows: Ids, observation: Observation, ids: Ids, first: int = 0) -> None:
+        """The arrays grow for a larger set than they have slots for. `first` is its first row in the step."""
+        held = getattr(self._steps, field)
+        if self._spec.sets:
+            try:
+                self._spec.check_sizes(observation)
+            except BadValue as error:
+                error.row = int(self._everyone[ids][first + error.row])
+                raise
+            held, observation = aligned(held, observation if self._masked else Observation(observation.leaves))
+            self._steps = self._steps._replace(**{field: held})
+        held.write(rows, observation)
+
     def _write_extras(self, step: TimeStep, rows: np.ndarray) -> None:
         columns, finals = self._steps.extras, {end.row: end.info for end in step.ends}
         for row in step.valid_rows():
@@ -147,6 +160,9 @@ class Recorder:
         steps = Trajectory.zeros(self._spec, (capacity,), self._masked, self._in_unrolls)
         status, updates = np.full(capacity, _OPEN, np.int8), np.zeros(capacity, np.int64)
         if len(kept):
+            for field in ("observation", "next_observation") if self._spec.sets else ():
+                wide = aligned(getattr(steps, field), getattr(self._steps, field))[0]
+                steps = steps._replace(**{field: wide})
             steps.write(slice(len(kept)), self._steps.at(kept))
             status[: len(kept)], updates[: len(kept)] = self._status[kept], self._updates[kept]
             self._open = np.where(self._open >= 0, np.searchsorted(kept, self._open), -1)

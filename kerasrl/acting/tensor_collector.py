@@ -76,7 +76,13 @@ class TensorCollector:
 
     def start(self, episodes: Episodes) -> Streams:
         """As arrays."""
-        size = self._simulator.size
+        size, spec = self._simulator.size, self._policy.spec
+        for each in spec.sets:
+            slots, choices = episodes.observation.leaves[each.mask].shape[1], self._simulator.spec.actions.width
+            if slots > spec.max_items:
+                raise ValueError(f"{each.label} has {slots:,} slots. Raise `max_items` from {spec.max_items:,}.")
+            if each is spec.actions.among and slots > choices:
+                raise ValueError(f"{each.label} has {slots} slots to choose from. Make the action Discrete({slots}).")
         state = self._policy.first_state().repeat(size, axis=0) if self._policy.spec.state_size else None
         drift = np.zeros((size, self._actions.noise_width), np.float32)
         return Streams(episodes, state, drift, np.zeros(size, np.float32), np.zeros(size, np.float32))
@@ -135,19 +141,23 @@ class TensorCollector:
         following = keras.tree.map_structure(
             lambda rows, row: None if row is None else ops.concatenate([rows[1:], row[None]]), steps.observation, last
         )
-        finite = "Fill or drop missing values in the environment."
+        spec, finite = self._policy.spec, "Fill or drop missing values in the environment."
         checks = [("NaN or infinity as its reward", "Expected one finite number.", ops.isfinite(steps.reward))]
-        values = [(leaf, steps.extras[name]) for name, leaf in self._extras.items()]
-        for observation in (steps.next_observation, following):
-            values += zip(self._simulator.spec.leaves, observation.leaves)
-        for leaf, value in values:
+        values, layout = [(leaf, steps.extras[name], None) for name, leaf in self._extras.items()], spec.observations
+        for seen in (steps.next_observation.leaves, following.leaves):
+            masks = [seen[layout.masks[index]] if index in layout.masks else None for index in range(len(seen))]
+            values += zip(layout.leaves, seen, masks)
+        for leaf, value, present in values:
             if leaf.sizes is not None:
-                checks.append(
-                    (f"an unknown category in {leaf.label}", f"Expected a member of {leaf.space}.", _known(leaf, value))
-                )
+                fix = f"Expected a member of {leaf.space}."
+                checks.append((f"an unknown category in {leaf.label}", fix, _known(leaf, value, present)))
             elif leaf.dtype.kind == "f":
                 checks.append((f"NaN or infinity in {leaf.label}", finite, ops.isfinite(value)))
-        if following.mask is not None:
+        if following.mask is not None and self._actions.among:
+            flags = layout.nest([ops.cast(each, "float32") for each in following.leaves])
+            possible = ops.any(self._actions.legal(flags, following.mask, ops), axis=-1)
+            checks.append(("an action mask with no legal item", "Leave one legal, or end the episode.", possible))
+        elif following.mask is not None:
             edges = np.cumsum((0, *self._actions.sizes)).tolist()
             possible = ops.stack([ops.any(following.mask[..., a:b], axis=-1) for a, b in itertools.pairwise(edges)], -1)
             checks.append(("an action mask with no legal action", "Leave one legal, or end the episode.", possible))
@@ -158,6 +168,9 @@ class TensorCollector:
         return fault
 
 
-def _known(leaf: Leaf, value: Tensor) -> Tensor:
+def _known(leaf: Leaf, value: Tensor, present: Tensor | None) -> Tensor:
     start = leaf.start.astype(np.int32)
-    return ops.logical_and(value >= start, value < start + np.asarray(leaf.sizes, np.int32))
+    known = ops.logical_and(value >= start, value < start + np.asarray(leaf.sizes, np.int32))
+    if present is None:
+        return known
+    return ops.logical_or(ops.all(ops.reshape(known, (*present.shape, -1)), axis=-1), ops.logical_not(present))

@@ -32,6 +32,16 @@ from kerasrl.ops import Distribution
 from kerasrl.spaces.actions import Actions
 from kerasrl.spaces.config import as_gymnasium
 from kerasrl.spaces.extras import check_extras
+from kerasrl.spaces.sets import MAX_ITEMS
+
+
+class _MaxItems(Setting):
+    """It can be raised on a built agent."""
+
+    def __set__(self, agent: keras.Model, value: object) -> None:
+        super().__set__(agent, value)
+        if (spec := vars(agent).get("_spec")) is not None:
+            spec.max_items = agent.max_items or MAX_ITEMS
 
 
 class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
@@ -58,6 +68,7 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
         scale_images: Whether networks get pixels in [0, 1]. "auto" scales them unless your network does.
         extras: Entries of each step's `info` to store, and their spaces. They reach `train_step` in `data`.
         use_action_mask: "auto" uses masks if the environment gives them, True insists, False ignores them.
+        max_items: The most that a `Sequence` in an observation may hold in training. None is 4,096.
         seed: Covers default networks, environments, exploration and sampling. None follows
             `keras.utils.set_random_seed`, which also seeds your own networks.
         name: The model's name.
@@ -96,6 +107,7 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
     scale_images = Setting(_checks.one_of("auto", False, True), fixed=True)
     extras = Setting(_checks.optional(check_extras), fixed=True)
     use_action_mask = Setting(_checks.one_of("auto", False, True))
+    max_items = _MaxItems(_checks.optional(_checks.count))
 
     @takes_every_setting
     def __init__(
@@ -113,6 +125,7 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
         scale_images: bool | str = "auto",
         extras: Mapping[str, gymnasium.Space] | None = None,
         use_action_mask: bool | str = "auto",
+        max_items: int | None = None,
         seed: int | None = None,
         name: str | None = None,
         **unknown: object,
@@ -127,6 +140,7 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
         self.hidden_units, self.activation = hidden_units, activation
         self.normalize_observations, self.normalize_rewards = normalize_observations, normalize_rewards
         self.scale_images, self.extras, self.use_action_mask = scale_images, extras, use_action_mask
+        self.max_items = max_items
         self.seed_generator = keras.random.SeedGenerator(self._clock.keras_seed)
         self.accept_network("encoder", encoder)
 
@@ -472,7 +486,8 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
         """How the agent holds actions.
 
         It has `space`; `discrete`; `single`, true for a Discrete; `sizes`, the choices of each factor; `width`, their
-        sum or a Box's dimensions; `shape`, of one action in `data`; and `bounded`, for each dimension.
+        sum or a Box's dimensions; `shape`, of one action in `data`; and `bounded`, for each dimension. With
+        `choose_from`, `legal(observation, action_mask, keras.ops)` is the mask that also leaves out a set's padding.
         """
         return self._spec.actions
 
@@ -502,6 +517,7 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
         activation: str | None = None,
         takes_action: bool = False,
         share_encoder: bool = True,
+        for_each_item: bool = False,
         name: str | None = None,
     ) -> keras.Model:
         """A default network with `width` outputs, which follows `encoder`, `hidden_units` and `seed`.
@@ -513,8 +529,13 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
             takes_action: Makes it map `[observation, action]` for a Box.
             share_encoder: False gives it an encoder of its own: a new CNN, or a copy of your `encoder` with the
                 trainable weights shuffled.
+            for_each_item: Makes the first head `[batch, slots, width]`, for the items of `choose_from`.
         """
         widths = list(width) if isinstance(width, Sequence) else [width]
+        if for_each_item:
+            if takes_action or activation or not share_encoder or not self.action_layout.among:
+                raise ValueError("`for_each_item` needs `choose_from`, and goes only with `width` and `name`.")
+            return self._factory.item_model(name, widths)
         action_width = self.action_layout.width if takes_action else 0
         return self._factory.model(name, widths, activation, action_width=action_width, share_encoder=share_encoder)
 

@@ -109,7 +109,10 @@ class Building(Saveable):
                 theirs.observations.space if self.observation_space is None else self.observation_space,
                 theirs.actions.space if self.action_space is None else self.action_space,
                 theirs.central if self._has_central_critic() else None,
+                getattr(self, "choose_from", None),
             )
+            if self.max_items is not None and not ours.sets:
+                raise ValueError(f"`max_items` applies to a `spaces.Sequence`. Received: {ours.observations.space}.")
             ours.require_match(theirs, source)
             if self._has_central_critic() and ours.central is None:
                 raise ValueError(
@@ -142,6 +145,7 @@ class Building(Saveable):
         """Keras names a file's groups by the order of these, so that order is part of the format."""
         central = {} if spec.central is None else dict.fromkeys((CENTRAL, NEXT_CENTRAL), spec.central)
         self._spec, spec.extras = spec, Extras({**(self.extras or {}), **central})
+        spec.max_items = self.max_items or spec.max_items
         self.observation_space, self.action_space = spec.observations.space, spec.actions.space
         with self._compiler.devices.scope():
             codings = self._given.wire(spec, self.scale_images)
@@ -260,7 +264,8 @@ class Building(Saveable):
             self._ON_POLICY,
             centered and not self._ON_POLICY,
         )
-        self._factory = NetworkFactory(self._coder, encoder, self._given.arguments, shape, self._clock.network_rng())
+        rng, among = self._clock.network_rng(), self._spec.actions.among
+        self._factory = NetworkFactory(self._coder, encoder, self._given.arguments, shape, rng, among)
         self._build_recurrence()
         self.build_networks()
         self.encoder = self._factory.encoder

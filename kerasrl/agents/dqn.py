@@ -3,7 +3,7 @@ dueling heads (Wang et al., arXiv:1511.06581) and quantiles (Dabney et al., arXi
 
 import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -28,6 +28,7 @@ from kerasrl.ops import (
     weighted_mean,
 )
 from kerasrl.spaces.actions import Actions
+from kerasrl.spaces.item_actions import ItemActions, check_choose_from
 
 _MAX_COMBINATIONS = 1024
 _MARGIN = 0.8
@@ -50,6 +51,8 @@ class DQN(OffPolicyAgent):
     Args:
         network: From the observation to one value for each action. For MultiDiscrete and MultiBinary
             actions, one for each combination, in row-major order.
+        choose_from: The key of a `Sequence` in the observation, or True for its only one. The Discrete action is then
+            the index of an item, and one network values them all.
         epsilon: The probability of a random action. A number or a schedule. By default it falls from 1
             to 0.05 over 20,000 steps, and after `imitate` or logs it is 0.05 at once.
         double: Lets the online network choose the action that the target network values, which curbs
@@ -69,6 +72,7 @@ class DQN(OffPolicyAgent):
     default_n_step = 3
     _has_users_network = False
 
+    choose_from = Setting(_checks.optional(check_choose_from), fixed=True)
     epsilon = Scheduled(_checks.fraction)
     double = Setting(_checks.flag)
     dueling = Setting(_checks.flag, fixed=True)
@@ -80,6 +84,7 @@ class DQN(OffPolicyAgent):
         self,
         *,
         network: keras.Model | None = None,
+        choose_from: str | int | None = None,
         epsilon: Schedule | None = None,
         double: bool = True,
         dueling: bool = False,
@@ -93,7 +98,7 @@ class DQN(OffPolicyAgent):
         self.accept_network("network", network)
         self.epsilon = _default_epsilon() if epsilon is None else epsilon
         self.double, self.dueling, self.quantiles = double, dueling, quantiles
-        self.conservative_weight = conservative_weight
+        self.conservative_weight, self.choose_from = conservative_weight, choose_from
         if network is not None:
             shaping = {"encoder": self.encoder, "hidden_units": self.hidden_units}
             refuse_beside("`network`", dueling=dueling, quantiles=quantiles, **shaping)
@@ -119,9 +124,9 @@ class DQN(OffPolicyAgent):
             self.epsilon = _LAST_EPSILON
 
     def build_networks(self) -> None:
-        count = math.prod(self.action_layout.sizes)
+        count = None if self.action_layout.among else math.prod(self.action_layout.sizes)
         if self.network is None:
-            self.network = self._default_network(count)
+            self.network = self._item_network() if count is None else self._default_network(count)
         else:
             require_width("network", self.probe_network("network"), count, "a value for each action")
             require_unbounded("network", self.output_range("network"), "action values")
@@ -135,10 +140,10 @@ class DQN(OffPolicyAgent):
         return {"optimizer": (keras.optimizers.Adam(1e-3), self._trained())}
 
     def policy(self, observation: Nest, action_mask: Tensor | None = None) -> EpsilonGreedy:
-        return self._greedy(self._returns(self.network, observation), action_mask)
+        return self._greedy(self._returns(self.network, observation), observation, action_mask)
 
     def state_value(self, observation: Nest, action_mask: Tensor | None = None) -> Tensor:
-        policy = self._greedy(self._returns(self.network, observation), action_mask)
+        policy = self._greedy(self._returns(self.network, observation), observation, action_mask)
         return select(policy.values, masked_argmax(policy.values, policy.legal))
 
     def train_step(self, data: Batch) -> Logs:
@@ -162,7 +167,7 @@ class DQN(OffPolicyAgent):
     def _td_target(self, data: Batch) -> Tensor:
         returns = self._returns(self.target_network, data["next_observation"])
         chooser = self._returns(self.network, data["next_observation"]) if self.double else returns
-        policy = self._greedy(chooser, data.get("next_action_mask"))
+        policy = self._greedy(chooser, data["next_observation"], data.get("next_action_mask"))
         reward, discount = data["reward"], data["discount"]
         if policy.legal is not None:
             # A truncated episode may end with no legal action, and then nothing more is to be had.
@@ -186,7 +191,7 @@ class DQN(OffPolicyAgent):
             loss = self.value_loss(target, taken, data["weight"], _half_square)
         push = _PUSH_ON_LOGS * self.is_offline if self.conservative_weight is None else self.conservative_weight
         if push:
-            policy = self._greedy(returns, data.get("action_mask"))
+            policy = self._greedy(returns, data["observation"], data.get("action_mask"))
             surprise = -Categorical(policy.values, policy.legal).log_prob(self._combination(data["action"]))
             loss += push * weighted_mean(surprise, data["weight"])
         return loss, {"q_value": ops.mean(taken), "priority": ops.abs(target - taken)}
@@ -196,8 +201,9 @@ class DQN(OffPolicyAgent):
         output = self.call_network(network, observation, training=training)
         return output if self.quantiles else flat(output)
 
-    def _greedy(self, returns: Tensor, mask: Tensor | None) -> EpsilonGreedy:
+    def _greedy(self, returns: Tensor, observation: Nest, mask: Tensor | None) -> EpsilonGreedy:
         actions = self.action_layout
+        mask = actions.legal(observation, mask, ops)
         values = ops.mean(returns, axis=-1) if self.quantiles else returns
         return EpsilonGreedy(values, self.epsilon, mask, None if actions.single else actions.sizes)
 
@@ -217,7 +223,18 @@ class DQN(OffPolicyAgent):
         returns = heads[1] + heads[0] - ops.mean(heads[0], axis=1, keepdims=True) if self.dueling else heads[0]
         return functional(model.input, returns, name="network")
 
+    def _item_network(self) -> keras.Model:
+        """What all items have in common is most of their value, so that has a head of its own."""
+        model = self.make_network([self.quantiles or 1] * 2, for_each_item=True, name="network")
+        items, whole = model.outputs
+        if self.dueling:
+            present = ops.expand_dims(cast(ItemActions, self.action_layout).present(model.input), -1)
+            whole -= ops.sum(items * present, axis=1) / ops.maximum(ops.sum(present, axis=1), 1.0)
+        return functional(model.input, items + ops.expand_dims(whole, 1), name="network")
+
     def check_actions(self, actions: Actions) -> None:
+        if actions.among and self.recurrent_units:
+            raise ValueError("DQN cannot combine `choose_from` with `recurrent_units`. PPO can.")
         if not actions.discrete:
             other = "PPO" if actions.sizes else "SAC, TD3 or PPO"
             raise ValueError(f"DQN needs discrete actions. Received: {actions.space}. Use {other}.")

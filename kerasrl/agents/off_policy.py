@@ -241,7 +241,7 @@ class OffPolicyAgent(Agent):
             return policy.states.has_previous
         trained = set(map(id, self.recurrent_variables))
         variables = [variable for variable in self.trainable_variables if id(variable) not in trained]
-        observation = self._spec.zeros((2,), masked=False)
+        observation = self._spec.zeros((2,), masked=False, slots=2)
         observation = observation._replace(leaves=tuple(map(_filled, self._spec.leaves, observation.leaves)))
 
         def state() -> tuple[Tensor, tuple[()]]:
@@ -269,7 +269,7 @@ class OffPolicyAgent(Agent):
 
 def _filled(leaf: Leaf, zeros: np.ndarray) -> np.ndarray:
     """Valid values that are not all 0, where gradients may vanish by chance."""
-    return zeros + (1 if leaf.sizes is None else leaf.start.astype(zeros.dtype))
+    return zeros + np.asarray(1 if leaf.sizes is None else leaf.start, zeros.dtype)
 
 
 class _ReplayOwner:

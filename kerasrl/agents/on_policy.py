@@ -20,6 +20,7 @@ from kerasrl.networks.actor_critic import ActorCritic, Models
 from kerasrl.networks.central import CentralCritic
 from kerasrl.ops import Categorical, Distribution, Joint, Normal, generalized_advantages
 from kerasrl.spaces.extras import CENTRAL
+from kerasrl.spaces.item_actions import check_choose_from
 
 
 class OnPolicyAgent(Agent):
@@ -35,6 +36,8 @@ class OnPolicyAgent(Agent):
         sequence_length: The steps that a recurrent agent learns through, and so about how far back it learns to
             remember. By default 16, or up to 32 if that divides an environment's steps in a rollout.
         central_critic: In a game, lets the critic also see its `state()`, or else all players' observations.
+        choose_from: The key of a `Sequence` in the observation, or True for its only one. The Discrete action is then
+            the index of an item, and one network scores them all. `actor` gives a logit for each.
         gae_lambda: 0 is one-step TD, and 1 is the whole return.
         entropy_weight: The bonus for an undecided policy. A number or a schedule.
         critic_weight: The critic's share of the loss.
@@ -51,6 +54,7 @@ class OnPolicyAgent(Agent):
     recurrent_units = Setting(_checks.optional(_checks.units), fixed=True)
     sequence_length = Setting(_checks.optional(_checks.length), fixed=True)
     central_critic = Setting(_checks.flag, fixed=True)
+    choose_from = Setting(_checks.optional(check_choose_from), fixed=True)
     gae_lambda = Setting(_checks.fraction)
     entropy_weight = Scheduled(_checks.non_negative)
     critic_weight = Setting(_checks.non_negative)
@@ -65,6 +69,7 @@ class OnPolicyAgent(Agent):
         recurrent_units: int | None = None,
         sequence_length: int | None = None,
         central_critic: bool = False,
+        choose_from: str | int | None = None,
         gae_lambda: float = 0.95,
         entropy_weight: Schedule = 0.0,
         critic_weight: float = 0.5,
@@ -74,7 +79,7 @@ class OnPolicyAgent(Agent):
         for name, model in (("actor", actor), ("critic", critic), ("network", network)):
             self.accept_network(name, model)
         self.recurrent_units, self.central_critic, self.gae_lambda = recurrent_units, central_critic, gae_lambda
-        self.sequence_length = sequence_length
+        self.sequence_length, self.choose_from = sequence_length, choose_from
         if sequence_length is not None and self.learns_from_unrolls:
             raise ValueError(f"{type(self).__name__} learns through whole unrolls. Set `unroll_length` instead.")
         if sequence_length is not None and not (recurrent_units or self._has_own_steps()):
@@ -135,7 +140,8 @@ class OnPolicyAgent(Agent):
         actions = self.action_layout
         output = self._actor_critic.policy_output(observation, memory)
         if actions.discrete:
-            return Categorical(output, action_mask, None if actions.single else actions.sizes)
+            legal = actions.legal(observation, action_mask, ops)
+            return Categorical(output, legal, None if actions.single else actions.sizes)
         if not actions.sizes:
             return Normal(output, ops.exp(self.log_stddev))
         logits, mean = output[..., : actions.mask_width], output[..., actions.mask_width :]

@@ -1,5 +1,6 @@
 """Writes a policy as a SavedModel, a LiteRT model or an ONNX model."""
 
+import functools
 import json
 import tempfile
 import zipfile
@@ -29,12 +30,14 @@ class Input(NamedTuple):
         shape: Of one sample.
         inner_dtype: What the policy takes. JAX has no 64-bit types, so casts happen here.
         bounds: The least and the greatest value that it may have, or None.
+        set_mask: If its first axis is a set's slots, the input that says which of them hold items.
     """
 
-    shape: tuple[int, ...]
+    shape: tuple[int | None, ...]
     dtype: DTypeLike
     inner_dtype: DTypeLike
     bounds: tuple[ArrayLike, ArrayLike] | None
+    set_mask: str | None = None
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Servable:
         columns: For a table: the inputs that stand for "observation", each with its labels or None.
         labels: Those of the actions, if they have any.
         explore: How much `action` explores, and the space that it is from.
+        among: The mask of the set whose items are the choices, if one's are.
     """
 
     policy: Policy
@@ -59,6 +63,7 @@ class Servable:
     columns: Mapping[str, Sequence[Any] | None] = field(default_factory=dict)
     labels: Sequence[Any] | None = None
     explore: tuple[float, Any] | None = None
+    among: str | None = None
 
     def write(self, path: Path, format: str) -> None:
         if format == "tf_saved_model":
@@ -103,7 +108,9 @@ class Servable:
         path.write_bytes(model.SerializeToString())
 
     def _endpoint(self, is_final: bool, samples: bool = False) -> tf.types.experimental.PolymorphicFunction:
-        run = self.policy if keras.backend.backend() == "tensorflow" else _from_jax(self.policy, self.inputs)
+        run = (
+            self.policy if keras.backend.backend() == "tensorflow" else _from_jax(self.policy, self.inputs, self.among)
+        )
 
         def serve(*tensors: tf.Tensor) -> dict[str, object]:
             raw = dict(zip(specs, tensors))
@@ -114,8 +121,12 @@ class Servable:
                 pairs = [(raw.pop(name), labels) for name, labels in self.columns.items()]
                 coded = [serving_tables.codes(x, labels) if labels and is_final else x for x, labels in pairs]
                 raw["observation"] = tf.stack(coded, axis=1)
+            faults |= self._pad_sets(raw)
             named = {name: tf.cast(raw[name], spec.inner_dtype) for name, spec in self.inputs.items()}
-            outputs = run(named, _draw(*self.noise, rows=tf.shape(tensors[0])[0]) if samples else None)
+            noise = self.noise if self.among is None else (tf.shape(raw[self.among])[1] + 1, 0)
+            outputs = run(named, _draw(*noise, rows=tf.shape(tensors[0])[0]) if samples else None)
+            if self.among is not None and "probabilities" in outputs:
+                outputs["probabilities"] = tf.convert_to_tensor(outputs["probabilities"])[:, :-1]
             outputs |= self._explored(outputs, raw)
             outputs = (_asserted if is_final else _guarded)(outputs, faults | self._faults(raw))
             outputs |= {name: tf.cast(outputs[name], dtype) for name, dtype in self.action_dtypes.items()}
@@ -132,6 +143,30 @@ class Servable:
                 specs[name] = tf.TensorSpec((None, *spec.shape), spec.dtype, name)
         return tf.function(serve, input_signature=list(specs.values()), autograph=False)
 
+    def _pad_sets(self, raw: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """Gives each set one more slot, so that no axis is empty. Returns the faults of inputs that disagree."""
+        sets = {name: spec for name, spec in self.inputs.items() if spec.set_mask}
+        faults = {
+            f"`{name}` and `{spec.set_mask}` differ in their number of items.": tf.abs(
+                tf.shape(raw[name])[1] - tf.shape(raw[spec.set_mask or name])[1]
+            )
+            for name, spec in sets.items()
+        }
+        for name, spec in sets.items():
+            # LiteRT pads no booleans.
+            values = tf.cast(raw[name], tf.int32) if raw[name].dtype == tf.bool else raw[name]
+            raw[name] = tf.cast(tf.pad(values, [(0, 0), (0, 1)] + [(0, 0)] * len(spec.shape[1:])), raw[name].dtype)
+        return faults
+
+    def _legal_items(self, raw: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """As 1 and 0. From an empty set, the choice is the first."""
+        legal = present = tf.cast(raw[self.among or ""], tf.float32)
+        slots = tf.shape(present)[1]
+        if self.mask is not None:
+            flags = tf.cast(tf.cast(raw[self.mask], tf.bool), tf.float32)
+            legal *= tf.concat([flags, tf.zeros_like(present)], 1)[:, :slots]
+        return legal + (1 - tf.reduce_max(present, 1, keepdims=True)) * tf.cast(tf.range(slots) < 1, tf.float32)
+
     def _explored(self, outputs: Mapping[str, Any], raw: Mapping[str, tf.Tensor]) -> dict[str, object]:
         if self.explore is None:
             return {}
@@ -139,7 +174,10 @@ class Servable:
         if not self.sizes:
             return dict(zip(("action", "propensity"), serving_tables.explore_box(best, space.low, space.high, share)))
         shape = (tf.shape(best)[0], self.sizes[0])
-        legal = tf.ones(shape) if self.mask is None else tf.reshape(tf.cast(raw[self.mask], tf.bool), shape)
+        if self.among is not None:
+            legal = self._legal_items(raw)
+        else:
+            legal = tf.ones(shape) if self.mask is None else tf.reshape(tf.cast(raw[self.mask], tf.bool), shape)
         choice, chance = serving_tables.explore_choices(best - int(space.start), legal, share)
         return {"action": choice + int(space.start), "propensity": chance}
 
@@ -157,8 +195,14 @@ class Servable:
                 value = tf.cast(raw[name], tf.float32 if floats else tf.int64)
                 low, high = (tf.constant(bound, value.dtype) for bound in spec.bounds)
                 fault = "NaN or an infinity. Fill or drop missing values" if floats else "a value outside its space"
-                passes[f"`{name}` has {fault}."] = (value >= low) & (value <= high)
-        if self.mask is not None:
+                good = (value >= low) & (value <= high)
+                if spec.set_mask:
+                    absent = tf.logical_not(raw[spec.set_mask])
+                    good |= functools.reduce(tf.expand_dims, [-1] * len(spec.shape[1:]), absent)
+                passes[f"`{name}` has {fault}."] = good
+        if self.mask is not None and self.among is not None:
+            passes[f"`{self.mask}` leaves no legal item."] = tf.reduce_max(self._legal_items(raw), axis=1) > 0
+        elif self.mask is not None:
             parts = np.repeat(np.eye(len(self.sizes), dtype=np.float32), self.sizes, axis=0)
             legal = tf.cast(tf.reshape(tf.cast(raw[self.mask], tf.bool), (-1, len(parts))), tf.float32)
             passes[f"`{self.mask}` leaves no legal action."] = tf.matmul(legal, parts) > 0
@@ -192,7 +236,7 @@ def _infinities(values: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(tf.abs(values) > np.finfo(np.float32).max, tf.int32))
 
 
-def _from_jax(policy: Policy, inputs: Mapping[str, Input]) -> Policy:
+def _from_jax(policy: Policy, inputs: Mapping[str, Input], among: str | None) -> Policy:
     from jax.experimental import jax2tf
 
     def stateless(named: dict[str, object], noise: object) -> dict[str, object]:
@@ -200,7 +244,9 @@ def _from_jax(policy: Policy, inputs: Mapping[str, Input]) -> Policy:
             return policy(named, noise)
 
     def run(named: dict[str, object], noise: object) -> dict[str, object]:
-        shapes = [dict.fromkeys(inputs, "b, ..."), None if noise is None else "b, ..."]
+        slots = {name: f"n{number}, " for number, name in enumerate(inputs)}
+        given = {name: f"b, {slots.get(spec.set_mask or '', '')}..." for name, spec in inputs.items()}
+        shapes = [given, None if noise is None else f"b, {slots[among][:-2]} + 1" if among else "b, ..."]
         convert = jax2tf.convert(
             stateless, polymorphic_shapes=shapes, with_gradient=False, native_serialization_platforms=("cpu", "cuda")
         )

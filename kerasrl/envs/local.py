@@ -13,7 +13,7 @@ from kerasrl.envs.masks import missing_mask, read_masks
 from kerasrl.envs.pool import End, ObjectPool, TimeStep
 from kerasrl.envs.space_watch import SpaceWatch, spaces_of
 from kerasrl.spaces.actions import copy_of
-from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.observations import BadValue, Observation, aligned
 from kerasrl.spaces.spec import Spec, as_rewards
 
 
@@ -56,9 +56,9 @@ class LocalPool(ObjectPool):
     def step(self, actions: np.ndarray) -> TimeStep:
         if self._lease.disturbed:
             return self._start_over(self._later_seeds)
-        frame, lengths, max_steps = self._frame, self._lengths, self._max_steps
+        lengths, max_steps = self._lengths, self._max_steps
         # The usual observation, an array that needs no conversion, skips `_write`.
-        first, (shape, dtype) = frame.leaves[0], self._plain
+        first, (shape, dtype) = self._frame.leaves[0], self._plain
         envs, unmasked, array_type = self.envs, self._unmasked, np.ndarray
         rewards, infos, ends = [], [], []
         live = True
@@ -89,8 +89,8 @@ class LocalPool(ObjectPool):
         if self._first_step:
             self._first_step = False
             self._look_for_unread_mask(self.envs[0], infos[0])
-        self.spec.check(frame, live)
-        return TimeStep(frame, as_rewards(rewards, self.num_envs), ends, infos.__getitem__)
+        self.spec.check(self._frame, live)
+        return TimeStep(self._frame, as_rewards(rewards, self.num_envs), ends, infos.__getitem__)
 
     def _final_frame(self, row: int) -> Observation:
         final = self._frame.at([row])
@@ -127,8 +127,10 @@ class LocalPool(ObjectPool):
 
     def _write(self, row: int, observation: object, info: Info, final: bool = False) -> None:
         try:
-            mask = self._mask(row, observation, info, final)
-            self._frame.write(slice(row, row + 1), self.spec.convert(observation, mask))
+            converted = self.spec.convert(observation, self._mask(row, observation, info, final))
+            if self.spec.sets:
+                self._frame, converted = aligned(self._frame, converted)
+            self._frame.write(slice(row, row + 1), converted)
         except BadValue as error:
             error.row = row
             raise
@@ -137,7 +139,7 @@ class LocalPool(ObjectPool):
         if self._source is None:
             return None
         if self._source == "observation":
-            return self.spec.observations.flatten(observation)[self.spec.mask_leaf or 0]
+            return self.spec.mask_in(observation)
         if self._source == "info":
             mask = (info or {}).get("action_mask")
         else:

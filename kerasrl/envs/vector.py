@@ -18,7 +18,7 @@ from kerasrl.envs.masks import missing_mask, read_masks, remote_stand_in
 from kerasrl.envs.pool import End, ObjectPool, TimeStep
 from kerasrl.envs.space_watch import SpaceWatch, spaces_of
 from kerasrl.spaces.actions import copy_of
-from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.observations import BadValue, Observation, aligned, equal
 from kerasrl.spaces.spec import Spec, as_rewards
 
 # Asking the members for their spaces is slow, so it follows only the first few autoresets, and then one in so many.
@@ -125,6 +125,7 @@ class VectorPool(ObjectPool):
             first, first_info = self._reset_some(manual)
             fresh = self._frame(first, first_info, manual)
             self.spec.check(fresh, manual)
+            frame, fresh = aligned(frame, fresh)
             frame.write(manual, fresh.at(manual))
         return TimeStep(self._remembered(frame), reward, ends, lambda row: vector_infos.row_info(info, row), valid)
 
@@ -210,7 +211,7 @@ class VectorPool(ObjectPool):
 
     def _watch_for_echoes(self, final: Observation, frame: Observation, row: int) -> None:
         def is_final(other: Observation) -> bool:
-            return all(np.array_equal(last[0], rows[row]) for last, rows in zip(final.leaves, other.leaves))
+            return bool(equal(Observation(final.leaves), Observation(other.leaves).at([row]))[0])
 
         # An observation that stands still shows nothing.
         if self._echoes is None or self._acted_on is None or is_final(self._acted_on):

@@ -67,7 +67,7 @@ class Worker(WorkerHandle):
             raise WorkerFailed(f"Its process ended with exit code {self._process.returncode}.") from None
 
     def share(self, spec: Spec, rows: int) -> list[np.ndarray] | None:
-        if not any(leaf.is_image for leaf in spec.leaves):
+        if spec.sets or not any(leaf.is_image for leaf in spec.leaves):
             return None
         arrays = spec.zeros((rows,), spec.actions.mask_width > 0).arrays
         layout = [ArrayLayout(array.shape, array.dtype) for array in arrays]

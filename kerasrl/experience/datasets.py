@@ -13,7 +13,8 @@ from kerasrl import _checks
 from kerasrl._types import Nest
 from kerasrl.experience.tables import Roles, read_table
 from kerasrl.spaces.config import as_gymnasium
-from kerasrl.spaces.observations import BadValue
+from kerasrl.spaces.observations import BadValue, ObservationLayout
+from kerasrl.spaces.sets import padded_batch
 from kerasrl.spaces.spec import Spec
 from kerasrl.spaces.tables import Columns, Distinct, Labels, column_names
 
@@ -58,7 +59,7 @@ class Dataset:
         observation_space: gymnasium.Space | None = None,
         action_space: gymnasium.Space | None = None,
     ) -> None:
-        parts = [_arrays(columns) for _, columns in column_sets(steps)]
+        parts = [_arrays(_with_padded_sets(columns, observation_space)) for _, columns in column_sets(steps)]
         if not parts or (missing := {"observation", "action", "reward", "terminated"} - parts[0].keys()):
             lacking = f"They lack {sorted(missing)}" if parts else "There are none"
             raise ValueError(f"Expected logged steps. {lacking}. For a table of decisions, use `Dataset.from_table`.")
@@ -220,6 +221,13 @@ def read_flags(name: str, values: Nest, rows: int) -> np.ndarray:
         row = 0 if array.dtype.kind in "US" else int(wrong.argmax())
         raise BadValue(f"`{name}` = {array.tolist()[row]!r}", "Expected True or False.", row)
     return array.astype(bool)
+
+
+def _with_padded_sets(columns: Steps, space: gymnasium.Space | None) -> Steps:
+    if space is None or not (layout := ObservationLayout(as_gymnasium("observation_space", space))).sets:
+        return columns
+    seen = columns.keys() & {"observation", "next_observation"}
+    return columns | {name: padded_batch(layout, columns[name]) for name in seen}
 
 
 def _arrays(values: Any) -> Nest:

@@ -9,6 +9,8 @@ from kerasrl.spaces.spec import Spec
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+# What the default layers hold of it, while they value a whole rollout.
+_BYTES_FOR_AN_ITEM = 512
 
 
 def memory_limit() -> float:
@@ -45,6 +47,7 @@ def require_memory(what: str, size: float, fix: str) -> None:
         raise ValueError(f"{what} needs {size / 1e9:,.1f} GB, and this machine has {limit / 1e9:,.1f} GB. {fix}")
 
 
-def require_rollout_memory(spec: Spec, steps: int) -> None:
-    size = sum(array.nbytes for array in spec.zeros((1,), False).arrays)
+def require_rollout_memory(spec: Spec, steps: int, slots: int = 0) -> None:
+    """`slots` are those of all sets together."""
+    size = sum(array.nbytes for array in spec.zeros((1,), False).arrays) + slots * _BYTES_FOR_AN_ITEM
     require_memory(f"A rollout of {steps:,} steps", 2.0 * size * steps, "Lower `rollout_steps`.")

@@ -8,6 +8,7 @@ from typing import NotRequired, Protocol, TypedDict
 
 import numpy as np
 
+from kerasrl.experience import ragged
 from kerasrl.experience.episodes import Episodes
 from kerasrl.experience.frames import FrameStore, Stacking, find_stacking, slot_parts
 from kerasrl.experience.limits import require_memory
@@ -32,6 +33,8 @@ class Header(TypedDict):
     extras: NotRequired[dict[str, str]]
     highest_priority: NotRequired[float]
     beta: NotRequired[float]
+    set_slots: NotRequired[list[int]]
+    set_bytes: NotRequired[dict[str, int]]
 
 
 class Mirror(Protocol):
@@ -79,7 +82,7 @@ class HostStorage:
         return min(self.added, self.capacity)
 
     def clear(self) -> None:
-        self._added, self._allocated = 0, False
+        self._added, self._allocated, self._sets = 0, False, ragged.Ragged(self.spec)
         # For each stream whose episode is open, the serial number of its newest step.
         self._open: dict[int, int] = {}
         # Made when it is first asked for, since most agents never do.
@@ -142,10 +145,10 @@ class HostStorage:
     # As a `Storage`.
 
     def observation(self, slots: np.ndarray) -> Observation:
-        return self.spec.from_arrays(self.frames.read(slots))
+        return self._sets.unpack(self.frames.read(slots))
 
     def next_observation(self, slots: np.ndarray) -> Observation:
-        return self.spec.from_arrays(self.frames.read(self.frames.link[slots]))
+        return self._sets.unpack(self.frames.read(self.frames.link[slots]))
 
     def outcome(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._reward[slots], self._terminated[slots]
@@ -196,6 +199,8 @@ class HostStorage:
         }
         if self.prioritized:
             header["highest_priority"], header["beta"] = self.priorities.highest.item(), self.beta
+        if self.spec.sets:
+            header["set_slots"], header["set_bytes"] = self._sets.slots, ragged.count_bytes(self._views())
         return header
 
     def describe_extras(self) -> dict[str, str]:
@@ -204,7 +209,10 @@ class HostStorage:
         return extras | {"initial_state": f"float32[{self.spec.state_size}]"} if self.keeps_states else extras
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Views of the filled part of the storage, which saving reads and loading writes."""
+        return ragged.joined(self._views())
+
+    def _views(self) -> dict[str, np.ndarray]:
+        """Of the filled part of the storage, which saving reads and loading writes."""
         self.catch_up()
         frames, extras = self.frames, [*self._extras.values(), *([] if self._state is None else [self._state])]
         arrays = {"action": self._action, "reward": self._reward, "terminated": self._terminated}
@@ -221,18 +229,20 @@ class HostStorage:
             self.mirror.ahead, self.mirror = 0, None
         self.clear()
         stackings = [Stacking(*stacking) if stacking else None for stacking in header["stackings"]]
-        self._allocate(self.spec.zeros((1,), masked=len(stackings) > len(self.spec.leaves)).arrays, stackings)
+        self._allocate(self._sets.pack(self.spec.zeros((1,), len(stackings) > len(self.spec.leaves))), stackings)
+        self._sets.slots = list(header.get("set_slots", ()))
         self.frames.reserve(header["spare_used"])
         self.frames.spare_used = header["spare_used"]
         self._added = header["added"]
         # Environments have moved on since the file was written. The user's own steps are linked only if they chain up.
         self._open = {stream: serial for stream, serial in header["open"] if stream <= LOGGED_STREAM}
-        arrays = self.arrays()
+        arrays = self._views()
         if self.prioritized:
             # A uniform replay's file has none.
             arrays["priority"][:] = 1.0
         try:
-            fill(arrays)
+            fill(flat := ragged.room_for(arrays, header.get("set_bytes", {})))
+            ragged.split_into(arrays, flat)
         except BaseException:
             self.clear()
             raise
@@ -251,7 +261,7 @@ class HostStorage:
             for start in range(0, count, most):
                 self._add(steps.at(slice(start, start + most)))
             return
-        acted_on, following = steps.observation.arrays, steps.next_observation.arrays
+        acted_on, following = self._sets.pack(steps.observation), self._sets.pack(steps.next_observation)
         if not self._allocated:
             self._allocate(acted_on, [find_stacking(*pair) for pair in zip(acted_on, following)])
         serials = np.arange(self._added, self._added + count)
@@ -264,7 +274,7 @@ class HostStorage:
             column[slots] = steps.extras[name]
         if self._state is not None:
             self._state[slots] = steps.state
-        self._link(steps, slots)
+        self._link(steps, slots, following)
         self._added += count
         if self.prioritized:
             self.priorities.add(slots)
@@ -272,7 +282,7 @@ class HostStorage:
     def _require_memory(self, example: Sequence[np.ndarray], stackings: list[Stacking | None]) -> None:
         parts = [*slot_parts(example, stackings), *self.spec.extras.zeros((1,)).values()]
         numbers = int(np.prod(self.spec.actions.shape)) + self.keeps_states * self.spec.state_size
-        step = sum(part[0].nbytes for part in parts) + 4 * numbers + 13
+        step = sum(part[:1].nbytes for part in parts) + 4 * numbers + 13
         what = f"A replay of {self.capacity:,} steps of {step:,} bytes"
         require_memory(what, self.capacity * step, "Lower its `capacity`, or shrink the observations.")
 
@@ -287,7 +297,7 @@ class HostStorage:
         if self.prioritized:
             self.set_priorities(np.zeros(0), 1.0)
 
-    def _link(self, steps: Trajectory, slots: np.ndarray) -> None:
+    def _link(self, steps: Trajectory, slots: np.ndarray, following: Sequence[np.ndarray]) -> None:
         """Points each step at the one that follows it, or else at a spare row with its next observation."""
         frames, first, count = self.frames, self._added, len(slots)
         oldest = max(first + count - self.capacity, 0)
@@ -308,7 +318,7 @@ class HostStorage:
             after_slot = _chained(after_slot, self.next_observation(np.array(list(after_slot), int)), steps)
         links = [(first + after_row[row]) % self.capacity if row in after_row else -1 for row in range(count)]
         loose = [row for row, link in enumerate(links) if link < 0]
-        kept = frames.keep([array.take(loose, axis=0) for array in steps.next_observation.arrays])
+        kept = frames.keep([array.take(loose, axis=0) for array in following])
         for row, reference in zip(loose, kept.tolist()):
             links[row] = reference
         frames.link[slots] = links

@@ -125,7 +125,7 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
     if len(parts) == 1:
         return parts[0]
     columns = zip(*(part.arrays for part in parts))
-    return parts[0].map(lambda _: np.concatenate(next(columns)))
+    return parts[0].map(lambda _: np.concatenate(observations.of_one_width(next(columns))))
 
 
 def running_returns(trajectory: Trajectory, gamma: float, open_returns: dict[int, float]) -> np.ndarray:

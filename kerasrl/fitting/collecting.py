@@ -4,7 +4,7 @@ import collections
 import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -16,6 +16,8 @@ from kerasrl.fitting.evaluation import in_order_of_seeds
 from kerasrl.fitting.parts import Members
 from kerasrl.fitting.scoring import EvaluateOptions, open_scorer
 from kerasrl.learning.logged import LOGGED_KEYS
+from kerasrl.spaces.observations import ObservationLayout
+from kerasrl.spaces.sets import batch_of
 
 Row = dict[str, Any]
 
@@ -44,7 +46,12 @@ def collect(
         # Also where an endless episode was given up.
         rows[-1]["truncated"] = not rows[-1]["terminated"]
     rows = [row for rows in played for row in rows]
-    table = Collected({key: _stack([row[key] for row in rows]) for key in LOGGED_KEYS if key in rows[0]})
+    columns = {key: [row[key] for row in rows] for key in LOGGED_KEYS if key in rows[0]}
+    layout = ObservationLayout(cast(Any, members.spaces()[0]))
+    table = Collected(
+        (key, batch_of(layout, values) if layout.sets and key.endswith("observation") else _stack(values))
+        for key, values in columns.items()
+    )
     table["episode"] = np.repeat(np.arange(len(played)), list(map(len, played)))
     table.update({name: _info_column(name, rows) for name in (*extras, *names)})
     table.notes = {"episode", *names} - set(extras)

@@ -9,6 +9,7 @@ from kerasrl.experience.datasets import Collected, Dataset, column_sets, read_fl
 from kerasrl.experience.trajectory import LOGGED_STREAM, Trajectory, concatenate
 from kerasrl.learning.masking import Masking
 from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.sets import count_rows
 from kerasrl.spaces.spec import Spec, as_rewards
 
 Columns = Mapping[str, Nest]
@@ -29,7 +30,8 @@ def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None, wi
         if (mask := default_mask if mask is None else mask) is not None and not spec.actions.sizes:
             raise ValueError(f"Action masks apply to discrete actions. Received: {spec.actions.space}.")
         spec.check(observation := spec.convert(given, mask if masking.wanted else None, rows), live)
-        return observation
+        spec.check_sizes(observation)
+        return spec.fitted(observation)
 
     following = observation = read("", True)
     if "next_observation" in columns:
@@ -41,8 +43,9 @@ def checked(spec: Spec, masking: Masking, columns: Columns, rows: int | None, wi
     given = columns["action"], columns.get("reward", np.zeros(size))
     action, reward = given if rows else ([each] for each in given)
     action, reward = spec.actions.encode(action, size), as_rewards(reward, size).astype(np.float32)
-    if observation.mask is not None and not (legal := spec.actions.allows(observation.mask, action)).all():
-        raise BadValue("an action that its mask forbids", "1 marks a legal action.", int(legal.argmin()))
+    if (flags := spec.legal(observation)) is not None and not (legal := spec.actions.allows(flags, action)).all():
+        what = "an action that is no legal item" if spec.actions.among else "an action that its mask forbids"
+        raise BadValue(what, "In a mask, 1 marks a legal action.", int(legal.argmin()))
     extras = spec.extras.read(columns, rows) if with_extras else {}
     stream = np.full(size, LOGGED_STREAM, np.int32)
     return Trajectory(observation, action, reward, following, terminated, ended, np.ones(size, bool), stream, extras)
@@ -91,8 +94,7 @@ def read_demonstrations(spec: Spec, masking: Masking, data: object, needs_reward
             raise ValueError("A recurrent agent must know where episodes end. Add `terminated` or `truncated`.")
         used = {key: columns[key] for key in (*required, "action_mask", "terminated", "truncated") if key in columns}
         try:
-            first = spec.observations.flatten(columns["observation"])[0]
-            if rows := len(first) if np.ndim(first) else 0:
+            if rows := count_rows(spec.observations, columns["observation"]):
                 parts.append(checked(spec, masking, used, rows, with_extras=False))
                 parts[-1].ended[-1] = True
         except BadValue as error:

@@ -30,7 +30,7 @@ class Masking:
     def find(self, observation: Nest, mask: Nest) -> Nest:
         """The mask that was given, or else the one that the observation carries, or None."""
         if mask is None and self.in_observation:
-            return self._spec.observations.flatten(observation)[self._spec.mask_leaf or 0]
+            return self._spec.mask_in(observation)
         return mask
 
     def require(self, offered: bool) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kerasrl.experience.limits import require_rollout_memory
 from kerasrl.experience.trajectory import Trajectory, concatenate, end_to_end
 from kerasrl.learning.algorithm import OnPolicyAlgorithm
 from kerasrl.learning.memory import Memory
@@ -100,7 +101,12 @@ class RolloutMemory(Memory):
 
     def _laid_out(self, trajectory: Trajectory) -> tuple[Trajectory, Minibatches, Updates[Rollout]]:
         """As `[time, stream]`, and what is compiled for that shape."""
-        length = trajectory.shape[0]
+        length, spec = trajectory.shape[0], self._training.spec
+        if spec.sets:
+            first, second = trajectory.observation, trajectory.next_observation
+            first, second = spec.fitted(first, beside=second), spec.fitted(second, beside=first)
+            trajectory = trajectory._replace(observation=first, next_observation=second)
+            require_rollout_memory(spec, trajectory.reward.size, sum(first.leaves[s.mask].shape[-1] for s in spec.sets))
         if len(trajectory.shape) == 1:
             trajectory = end_to_end(trajectory, self._sequence_steps(length) or 1)
 

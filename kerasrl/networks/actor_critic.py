@@ -16,7 +16,7 @@ from kerasrl.networks.central import CentralCritic
 from kerasrl.networks.defaults import NetworkFactory, functional
 from kerasrl.networks.given import GivenNetworks
 from kerasrl.networks.layers import all_layers
-from kerasrl.networks.outputs import Range, flat, require_free, require_width
+from kerasrl.networks.outputs import PROBED_ITEMS, Range, flat, require_free, require_width
 from kerasrl.networks.recurrent import RecurrentNetwork
 from kerasrl.spaces.actions import Actions
 
@@ -66,7 +66,7 @@ class ActorCritic:
     ) -> Models:
         """Checks the networks that the agent was given, and returns them with those that were missing."""
         self._actions = actions
-        width = len(actions.sizes) if actions.binary else actions.width
+        width = PROBED_ITEMS if actions.among else len(actions.sizes) if actions.binary else actions.width
         actor, critic, network = self._models()
         if network is not None or actor is not None:
             self._check_policy(*(("actor", actor) if network is None else ("network", network)), width)
@@ -113,7 +113,10 @@ class ActorCritic:
         """Logits, the mean action, or the two side by side."""
         actor, _, network = self._models()
         output = self._run(actor, observation)[0] if network is None else self._joint(observation, memory).policy
-        found, actions = self._policy_range(output.shape[-1]), self._actions
+        actions = self._actions
+        if actions.among:
+            return _logits(output, self._policy_range(1)[:1])
+        found = self._policy_range(output.shape[-1])
         if not actions.sizes:
             return found.where_bounded().to_unit(output)
         if not actions.discrete:
@@ -149,7 +152,7 @@ class ActorCritic:
             self._value_source = role, model, int(not self._value_first)
         meanings = ["a logit or a probability for each choice"] if actions.sizes else []
         meanings += [] if actions.discrete else ["the mean action"]
-        require_width(role, outputs, width, ", and then ".join(meanings))
+        require_width(role, outputs, None if actions.among else width, ", and then ".join(meanings))
         self._policy_source = role, model, int(self._value_first)
 
     def _require_usable_heads(self) -> None:
@@ -191,7 +194,10 @@ class ActorCritic:
 def _with_defaults(
     actor: keras.Model | None, critic: keras.Model | None, factory: NetworkFactory, width: int
 ) -> Models:
-    if actor is not None or critic is not None:
+    # Without an encoder to share, each has its own layers for sets.
+    if actor is not None or critic is not None or factory.among or (factory.has_sets and not factory.has_encoder):
+        if actor is None and factory.among:
+            actor = factory.item_model("actor", [1], gain=0.01)
         actor = factory.model("actor", [width], gain=0.01) if actor is None else actor
         return Models(actor, factory.model("critic", [1]) if critic is None else critic, None)
     observation = factory.observation()

@@ -14,7 +14,8 @@ from kerasrl.backend.newer import with_all_inputs
 from kerasrl.networks.encoders import convolve, wants_convolution
 from kerasrl.networks.normalizers import ObservationCoder, coded_shape, one_hot, pixel_scale
 from kerasrl.networks.replica import Replica
-from kerasrl.spaces.observations import Leaf
+from kerasrl.networks.sets import ITEM_UNITS, Flatten, Items, relate, summarize
+from kerasrl.spaces.observations import ItemSet, Leaf
 
 
 class Shape(NamedTuple):
@@ -35,6 +36,7 @@ class NetworkFactory:
 
     Args:
         arguments: Gives what to call a user's encoder with.
+        among: The set whose items are the actions, if one's are.
 
     Attributes:
         encoder: The model that the agent's default networks share: the user's, or one made for images. None
@@ -50,10 +52,12 @@ class NetworkFactory:
         arguments: Callable[[keras.Model, Nest], tuple[Nest, dict[str, Nest]]],
         shape: Shape,
         rng: np.random.Generator,
+        among: ItemSet | None = None,
     ) -> None:
+        self.among, self.has_sets = among, bool(coder.observations.sets)
         self._coder, self._arguments, self._shape, self.rng = coder, arguments, shape, rng
         self.encoder = self._given_encoder = encoder
-        self._has_encoder = encoder is not None or any(map(wants_convolution, coder.observations.leaves))
+        self.has_encoder = encoder is not None or any(map(wants_convolution, coder.observations.leaves))
         self.feature_width: int | None = None
         self.has_coded_inputs = False
 
@@ -71,7 +75,7 @@ class NetworkFactory:
         """One vector for each observation."""
         if self.feature_width:
             return observation
-        if not self._has_encoder:
+        if not self.has_encoder:
             return self._join(observation)
         encoder = self.encoder if share_encoder and self.encoder is not None else self._new_encoder()
         if share_encoder:
@@ -85,7 +89,7 @@ class NetworkFactory:
         """The hidden layers. After an encoder there are none by default, unless they are `always` needed."""
         units, activation = self._shape.units, self._shape.activation
         if units is None:
-            units = self._shape.default_units if always or not self._has_encoder else ()
+            units = self._shape.default_units if always or not self.has_encoder else ()
         for width in units:
             if isinstance(activation, keras.Layer) and any(w.shape[-1] not in (1, width) for w in activation.weights):
                 raise ValueError(
@@ -125,6 +129,24 @@ class NetworkFactory:
         heads = [self.head(width, activation, gain)(x) for width in widths]
         return functional(inputs, heads[0] if len(heads) == 1 else heads, name=name)
 
+    def scores(
+        self, observation: Nest, widths: Sequence[int], gain: float = 1.0, memory: Tensor | None = None
+    ) -> list[Tensor]:
+        """A head of the first width for each item that can be chosen, and of any others for the whole observation."""
+        assert self.among is not None
+        sets, rest = self._split(observation, with_rest=not self.has_encoder)
+        rest += [self.features(observation)] if self.has_encoder else []
+        rest += [] if memory is None else [memory]
+        sets = self._relate(sets, rest)
+        heads = [self.head(widths[0], gain=gain)(sets[self._coder.observations.sets.index(self.among)].features)]
+        whole = self.hidden(summarize(sets, rest)) if widths[1:] else None
+        return heads + [self.head(width)(whole) for width in widths[1:]]
+
+    def item_model(self, name: str | None, widths: Sequence[int], gain: float = 1.0) -> keras.Model:
+        inputs = self.observation()
+        heads = self.scores(inputs, widths, gain)
+        return functional(inputs, heads[0] if len(heads) == 1 else heads, name=name)
+
     def initializer(self, gain: float) -> keras.Initializer:
         seed = int(self.rng.integers(2**31))
         if self._shape.orthogonal:
@@ -144,14 +166,36 @@ class NetworkFactory:
         return functional(inputs, self._join(inputs), name="encoder")
 
     def _join(self, observation: Nest) -> Tensor:
+        sets, rest = self._split(observation)
+        return summarize(self._relate(sets, rest), rest) if sets else rest[0]
+
+    def _split(self, observation: Nest, with_rest: bool = True) -> tuple[list[Items], list[Tensor]]:
+        """Each set, and all else as one vector, if there is more."""
         self.has_coded_inputs = True
-        observations, parts = self._coder.observations, []
-        for x, leaf, coding in zip(observations.flatten(observation), observations.leaves, self._coder.codings):
+        observations, parts = self._coder.observations, {}
+        rows = zip(observations.flatten(observation), observations.leaves, self._coder.codings)
+        for index, (x, leaf, coding) in enumerate(rows):
+            # A mask over the items would tell their order.
+            if leaf.set_path is None and (not with_rest or (self.among and leaf.path == ("action_mask",))):
+                continue
             if coding != "coded":
                 x = ops.cast(x, "float32") if leaf.sizes is None else _OneHot(leaf)(x)
                 x = x * pixel_scale(leaf) if leaf.is_image else x
-            parts.append(convolve(x, self._convolution_initializer) if wants_convolution(leaf) else x)
-        return _concatenate(parts)
+            parts[index] = convolve(x, self._convolution_initializer) if wants_convolution(leaf) else x
+        sets = []
+        for each in observations.sets:
+            *columns, mask = (parts.pop(index) for index in each.leaves)
+            columns = [x if len(x.shape) == 3 else Flatten()(x) for x in columns]
+            sets.append(Items(columns[0] if len(columns) == 1 else layers.Concatenate()(columns), mask))
+        return sets, [_concatenate(list(parts.values()))] if parts else []
+
+    def _relate(self, sets: Sequence[Items], rest: Sequence[Tensor]) -> Sequence[Items]:
+        def dense(x: Tensor, width: int) -> Tensor:
+            kernel, bias = self.initializer(math.sqrt(2)), self._bias_initializer(x.shape[-1])
+            return layers.Dense(width, kernel_initializer=kernel, bias_initializer=bias)(x)
+
+        units = ITEM_UNITS if self._shape.units is None else self._shape.units
+        return relate(sets, rest, units, self._shape.activation, dense)
 
     def _convolution_initializer(self) -> keras.Initializer:
         # An orthogonal matrix the size of a CNN's dense layer takes seconds to draw, and learns no better.

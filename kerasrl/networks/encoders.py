@@ -68,6 +68,8 @@ _LAST = {"data_format": "channels_last"}
 
 def wants_convolution(leaf: Leaf) -> bool:
     """Whether a leaf is an image or a grid. A 2-D float array is more often a table, such as price bars."""
+    if leaf.set_path is not None:
+        return False
     if leaf.sizes is not None or not (len(leaf.shape) in (3, 4) or (len(leaf.shape) == 2 and leaf.is_image)):
         return False
     return min(_sides(leaf.shape)) >= 5

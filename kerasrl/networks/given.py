@@ -1,6 +1,7 @@
 """The networks that a user gave an agent: how to call each, and how its inputs and outputs were read."""
 
 import contextlib
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,10 +14,11 @@ from keras import ops
 from kerasrl import _checks
 from kerasrl._types import Nest, Tensor
 from kerasrl.networks.normalizers import Coding, ObservationCoder
-from kerasrl.networks.outputs import Range, find_range, flat
+from kerasrl.networks.outputs import PROBED_ITEMS, Range, find_range, flat
 from kerasrl.networks.ranges import read_range, read_scaled_range
 from kerasrl.networks.replica import Replica
 from kerasrl.networks.wiring import Wiring, agree_on_codings
+from kerasrl.spaces.sets import resized
 from kerasrl.spaces.spec import Spec
 
 
@@ -96,6 +98,8 @@ class GivenNetworks:
     def building(self, coder: ObservationCoder) -> Iterator[None]:
         """Meanwhile, weights are frozen as they were when the saved agent was built."""
         self._coder, given = coder, self._given()
+        shared = {index: axes for wiring in self._wirings.values() for index, axes in wiring.open_axes.items()}
+        coder.shared_axes = types.MappingProxyType(shared)
         before = [(weight, weight.trainable) for model in given.values() for weight in model.weights]
         for role, flags in (self.saved or {}).get("trainable", {}).items():
             for weight, flag in zip(given[role].weights if role in given else (), flags):
@@ -134,6 +138,8 @@ class GivenNetworks:
             inputs = self.arguments(network, observation, action)[0]
             shapes = keras.tree.map_structure(lambda x: str(tuple(x.shape)), inputs)
             raise ValueError(f"`{role}` failed on a batch of two, with shapes {shapes}: {error}") from error
+        if self._spec.sets and self.saved is None:
+            self._require_blindness_to_padding(role, network, action)
         return outputs
 
     def output_range(self, role: str, network: keras.Model, output: int) -> Range:
@@ -194,6 +200,28 @@ class GivenNetworks:
             warnings.warn(message, stacklevel=2)
         return differs or was_older != self._is_before_format_3()
 
+    def _require_blindness_to_padding(self, role: str, network: keras.Model, action: Tensor | None) -> None:
+        """Otherwise a decision would depend on the other rows of its batch, and an export would act otherwise."""
+        layout, rng = self._spec.observations, np.random.default_rng(0)
+        values = [ops.convert_to_numpy(x) for x in layout.flatten(self._example(role)[0])]
+        for index in layout.masks.keys() - set(layout.masks.values()):
+            if values[index].dtype.kind == "f":
+                values[index] = rng.uniform(-1, 1, values[index].shape).astype(np.float32)
+        padded = [resized(x, 4 * PROBED_ITEMS) if index in layout.masks else x for index, x in enumerate(values)]
+        inputs = [layout.nest(list(map(ops.convert_to_tensor, leaves))) for leaves in (values, padded)]
+        with keras.StatelessScope():
+            results = [keras.tree.flatten(self.call(network, each, action)) for each in inputs]
+        for plain, other in zip(*(map(ops.convert_to_numpy, each) for each in results)):
+            other = other[tuple(map(slice, plain.shape))]
+            if plain.shape[1:2] == (PROBED_ITEMS,) and np.allclose(plain.sum(axis=1), 1, atol=0.02):
+                # A softmax over the slots, of which the agent takes only the items.
+                other = other / other.sum(axis=1, keepdims=True)
+            if np.abs(other - plain).max() > 0.03 * np.abs(plain).max() + 1e-6:
+                raise ValueError(
+                    f"`{role}` gives another result when a set is padded. Use the set's mask wherever items are "
+                    "combined, as in `GlobalAveragePooling1D()(items, mask=mask)`, or in `attention_mask`."
+                )
+
     def _is_before_format_3(self) -> bool:
         return self.saved is not None and self.saved.get("before_format_3", True)
 
@@ -252,8 +280,6 @@ class GivenNetworks:
     def _example(self, role: str) -> tuple[Nest, Tensor | None]:
         """A batch of two coded observations, and of actions if this network takes them."""
         spec = self._spec
-        pairs = zip(spec.leaves, spec.zeros((2,), masked=False).leaves)
-        raw = [array if leaf.sizes is None else array + leaf.start.astype(np.int32) for leaf, array in pairs]
-        observation = self._coder.encode([ops.convert_to_tensor(array) for array in raw])
+        observation = self._coder.encode(list(map(ops.convert_to_tensor, spec.example(2, PROBED_ITEMS).leaves)))
         action = ops.zeros((2, spec.actions.width), "float32") if role in self._take_actions else None
         return observation, action

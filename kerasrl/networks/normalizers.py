@@ -1,7 +1,8 @@
 """Turning raw observations and rewards into what networks learn from. All of it is float32."""
 
-from collections.abc import Sequence
-from typing import Literal
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -59,13 +60,18 @@ class Moments(keras.Layer):
 
 
 class ObservationCoder(keras.Layer):
-    """Normalises Box leaves, scales images and one-hot codes categories, under any leading axes."""
+    """Normalises Box leaves, scales images and one-hot codes categories, under any leading axes.
+
+    Attributes:
+        shared_axes: For a Box that a user's network takes in any length, how many of its first axes share statistics.
+    """
 
     moments: list[Moments]
 
     def __init__(self, observations: ObservationLayout, codings: Sequence[Coding], normalize: bool | str) -> None:
         super().__init__(name="observation_coder", dtype="float32")
         self.observations, self.codings = observations, tuple(codings)
+        self.shared_axes: Mapping[int, int] = types.MappingProxyType({})
         self.set_normalizing(normalize)
         self.built = True
 
@@ -93,12 +99,20 @@ class ObservationCoder(keras.Layer):
         for index, leaf in enumerate(self.observations.leaves):
             if leaf.columns is not None:
                 coded[index] = _code_columns(ops.cast(values[index], "float32"), coded[index], leaf.columns)
+        for index, mask in self.observations.masks.items():
+            if index != mask:
+                coded[index] = _without_padding(coded[index], coded[mask])
         return self.observations.nest(coded)
 
     def update(self, leaves: Sequence[np.ndarray]) -> None:
         for index, moments in zip(self.normalized_leaves, self.moments):
             batch = leaves[index]
-            if self.observations.leaves[index].is_image:
+            if index in self.observations.masks:
+                if not len(batch := batch[leaves[self.observations.masks[index]]]):
+                    continue
+            elif index in self.shared_axes:
+                batch = batch.reshape(-1, *batch.shape[1 + self.shared_axes[index] :])
+            elif self.observations.leaves[index].is_image:
                 batch = batch[:: 1 + batch.size // _MEASURED_PIXELS].ravel()
             elif self.observations.leaves[index].columns is not None and (missing := np.isnan(batch)).any():
                 known = (~missing).sum(axis=0)
@@ -128,10 +142,12 @@ class RewardScaler(keras.Layer):
         return ops.where(larger > 0, safe * ops.sqrt(ops.square(mean / safe) + ops.square(stddev / safe)), 1.0)
 
 
-def coded_shape(leaf: Leaf, coding: Coding) -> tuple[int, ...]:
+def coded_shape(leaf: Leaf, coding: Coding, slots: int | None = None) -> tuple[Any, ...]:
+    """For one observation, whose sets have so many slots."""
     if leaf.columns is not None:
         return (leaf.columns.coded_width,)
-    return (int(leaf.sizes.sum()),) if leaf.sizes is not None and coding == "coded" else leaf.shape
+    shape = (int(leaf.sizes.sum()),) if leaf.sizes is not None and coding == "coded" else leaf.shape
+    return shape if leaf.set_path is None else (slots, *shape)
 
 
 def one_hot(index: Tensor, leaf: Leaf) -> Tensor:
@@ -142,7 +158,7 @@ def one_hot(index: Tensor, leaf: Leaf) -> Tensor:
     sizes = leaf.sizes.ravel()
     axis = len(index.shape) - len(leaf.shape)
     if len(leaf.shape) > 1:
-        index = ops.reshape(index, (-1, *index.shape[1:axis], len(sizes)))
+        index = ops.reshape(index, (-1, *ops.shape(index)[1:axis], len(sizes)))
     entries = np.repeat(np.arange(len(sizes)), sizes).astype(np.int32)
     choices = np.concatenate([np.arange(size) for size in sizes]).astype(np.int32)
     return ops.cast(ops.equal(ops.take(index, entries, axis=axis), choices), "float32")
@@ -172,6 +188,12 @@ def _code(value: Tensor, leaf: Leaf, coding: Coding) -> Tensor:
         return one_hot(value, leaf)
     value = ops.cast(value, "float32")
     return value * pixel_scale(leaf) if leaf.is_image and coding == "coded" else value
+
+
+def _without_padding(items: Tensor, mask: Tensor) -> Tensor:
+    for _ in range(len(items.shape) - len(mask.shape)):
+        mask = ops.expand_dims(mask, -1)
+    return ops.where(mask > 0, items, ops.zeros_like(items))
 
 
 def _code_columns(raw: Tensor, scaled: Tensor, columns: Columns) -> Tensor:

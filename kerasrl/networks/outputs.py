@@ -11,14 +11,21 @@ from keras import ops
 
 from kerasrl._types import Nest, Tensor
 
+# In each set that a user's network is first called with. Few heads have this width by chance.
+PROBED_ITEMS = 7
 _DRAWS = 20
 _LARGEST_REDRAWN = 2**18
 
 
-def require_width(role: str, output: Nest, width: int, meaning: str) -> None:
-    """Checks an output for a batch of observations. Tensor shape with `width` values for each will do."""
+def require_width(role: str, output: Nest, width: int | None, meaning: str) -> None:
+    """Checks an output for a batch of observations. Any shape with `width` values will do. None is one an item."""
     shape = [tuple(part.shape[1:]) for part in keras.tree.flatten(output)]
-    if len(shape) != 1 or math.prod(shape[0]) != width:
+    if width is None and shape not in ([(PROBED_ITEMS,)], [(PROBED_ITEMS, 1)]):
+        raise ValueError(
+            f"Expected `{role}` to return {meaning}, and the choices are the items of `choose_from`. For "
+            f"{PROBED_ITEMS} items, received the shape {shape}. End it with `keras.layers.Dense(1)` on each item."
+        )
+    if width is not None and (len(shape) != 1 or math.prod(shape[0]) != width):
         raise ValueError(
             f"Expected `{role}` to return {meaning}: shape ({width},) for each observation. Received: "
             f"{shape[0] if len(shape) == 1 else shape}. End it with `keras.layers.Dense({width})`."
@@ -28,6 +35,8 @@ def require_width(role: str, output: Nest, width: int, meaning: str) -> None:
 def flat(output: Nest) -> Tensor:
     """A model's only output as float32 `[batch, values]`."""
     output = ops.cast(keras.tree.flatten(output)[0], "float32")
+    if len(output.shape) == 3 and output.shape[2] == 1 and not isinstance(output.shape[1], int):
+        return output[..., 0]
     return output if len(output.shape) == 2 else ops.reshape(output, (-1, math.prod(output.shape[1:])))
 
 

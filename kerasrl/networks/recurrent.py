@@ -56,6 +56,11 @@ def _projection(factory: NetworkFactory, x: Tensor, units: int, sequence_length:
     return projected
 
 
+def _merged(x: Tensor) -> Tensor:
+    """From `[batch, time]` to a row for each step."""
+    return ops.reshape(x, (-1, *x.shape[2:]))
+
+
 class RecurrentNetwork(keras.Model):
     """An on-policy agent's hidden layers, GRUs and heads. Returns the policy's output, the value and the next state.
 
@@ -73,9 +78,16 @@ class RecurrentNetwork(keras.Model):
         projections = [_projection(factory, factory.hidden(features), units, sequence_length) for _ in range(2)]
         self.trunk = functional(observation, ops.concatenate(projections, axis=1), name="trunk")
         self.gru = layers.RNN(GRUCells(units, ("actor", "critic"), factory), return_sequences=True, dtype="float32")
-        self.policy_head, self.value_head = factory.head(policy_width, gain=0.01), factory.head(1)
+        self._scores_items = factory.among is not None
+        if self._scores_items:
+            inputs = [factory.observation(), keras.Input((units,), name="memory")]
+            self.policy_head = functional(inputs, factory.scores(inputs[0], [1], 0.01, inputs[1])[0], name="scores")
+        else:
+            self.policy_head = factory.head(policy_width, gain=0.01)
+        self.value_head = factory.head(1)
         self.gru.build((None, None, 6 * units + 1))
-        self.policy_head.build((None, units))
+        if not self._scores_items:
+            self.policy_head.build((None, units))
         self.value_head.build((None, units))
         self.built = True
 
@@ -84,12 +96,20 @@ class RecurrentNetwork(keras.Model):
             x = self.trunk(observation)
             x = state = self.gru.cell(ops.concatenate([x, ops.ones_like(x[:, :1])], axis=1), [state])[0]
         else:
-            x = self.trunk(keras.tree.map_structure(lambda t: ops.reshape(t, (-1, *t.shape[2:])), observation))
+            x = self.trunk(keras.tree.map_structure(_merged, observation))
             x = ops.reshape(x, (-1, episode_start.shape[1], x.shape[-1]))
             keep = 1 - ops.cast(episode_start, "float32")[..., None]
             x = self.gru(ops.concatenate([x, keep], axis=2), initial_state=[state])
             state = x[:, -1]
-        return self.policy_head(x[..., : self.units]), self.value_head(x[..., self.units :]), state
+        return self._policy(observation, x[..., : self.units]), self.value_head(x[..., self.units :]), state
+
+    def _policy(self, observation: Nest, memory: Tensor) -> Tensor:
+        if not self._scores_items:
+            return self.policy_head(memory)
+        if len(memory.shape) == 2:
+            return self.policy_head([observation, memory])[..., 0]
+        scores = self.policy_head(keras.tree.map_structure(_merged, [observation, memory]))
+        return ops.reshape(scores, (-1, memory.shape[1], scores.shape[1]))
 
 
 class RecurrentEncoder(keras.Model):
@@ -113,7 +133,7 @@ class RecurrentEncoder(keras.Model):
     def call(self, inputs: Sequence[Nest], training: bool = False) -> Tensor:
         observation, state = inputs
         time = keras.tree.flatten(observation)[0].shape[1]
-        rows = keras.tree.map_structure(lambda x: ops.reshape(x, (-1, *x.shape[2:])), observation)
+        rows = keras.tree.map_structure(_merged, observation)
         features, x = (ops.reshape(part, (-1, time, part.shape[-1])) for part in self._project(rows, training))
         return ops.concatenate([features, self.gru(x, initial_state=[state])], axis=2)
 

@@ -1,5 +1,6 @@
 """Which of the observation's leaves, or the action, goes into each input of a user's model."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -31,12 +32,14 @@ class Wiring:
 
     Attributes:
         codings: For each leaf that the model reads, by index, how it wants it.
+        open_axes: For each Box that it takes in any length, how many of its first axes are left open.
         doubts: A sentence for each thing that had to be assumed.
     """
 
     def __init__(self, role: str, model: keras.Model, spec: Spec, takes_action: bool = False, version: int = 2) -> None:
         self._role, self._spec = role, spec
         self.doubts: list[str] = []
+        self.open_axes: dict[int, int] = {}
         leaves = spec.leaves
         self._inputs = _declared_inputs(model)
         if not self._inputs:
@@ -62,6 +65,8 @@ class Wiring:
                 self.codings[source] = self._coding(position, source)
             if not self._fits(position, source):
                 raise self._wrong_shape(position, source)
+            if source != _ACTION and (axes := _open_axes(leaves[source], self._inputs[position].shape[1:])):
+                self.open_axes[source] = axes
         if version > 1:
             self._read_images(self._probe(model, takes_action))
 
@@ -87,7 +92,7 @@ class Wiring:
         leaves, actions = self._spec.leaves, self._spec.actions
         codings = [self.codings.get(index, "coded") for index in range(len(leaves))]
         blanks = [
-            np.zeros(coded_shape(leaf, coding), leaf.dtype if coding == "integer" else "float32")
+            np.full(coded_shape(leaf, coding, 2), leaf.is_set_mask, leaf.dtype if coding == "integer" else "float32")
             for leaf, coding in zip(leaves, codings)
         ]
 
@@ -117,7 +122,13 @@ class Wiring:
                     'not bear out. Wrap it in a Functional model, whose `keras.Input` has dtype="int32" for indices.'
                 )
         for index, leaf in enumerate(leaves):
-            if indices and leaf.sizes is None and leaf.dtype.kind != "f" and probe.looks_up(index):
+            if (
+                indices
+                and leaf.sizes is None
+                and leaf.dtype.kind != "f"
+                and not leaf.is_set_mask
+                and probe.looks_up(index)
+            ):
                 self.codings[index] = "integer"
         self._read_images(probe)
 
@@ -164,7 +175,7 @@ class Wiring:
             elif len(positions) == len(free) and (ordered or len(free) == 1):
                 sources[position] = free[rank]
             else:
-                wanted = ", ".join("_".join(map(str, leaf.path)) or "observation" for leaf in leaves)
+                wanted = ", ".join(leaf.name.removeprefix("observation_") for leaf in leaves)
                 raise ValueError(
                     f"Expected `{self._role}` to have inputs for: {wanted}{', action' if takes_action else ''}. "
                     f"Received: {[tensor.name for tensor in self._inputs]}. Name each `keras.Input` after "
@@ -195,7 +206,7 @@ class Wiring:
         leaf, tensor = self._spec.leaves[source], self._inputs[position]
         # A model may also take categories one-hot, and find their indices itself.
         one_hot = leaf.sizes is not None and tensor.shape[1:] == coded_shape(leaf, "coded")
-        if position in self._looked_up and leaf.dtype.kind != "f" and not one_hot:
+        if position in self._looked_up and leaf.dtype.kind != "f" and not (one_hot or leaf.is_set_mask):
             return "integer"
         return _coding(leaf, tensor.dtype, self._firsts[position])
 
@@ -207,6 +218,8 @@ class Wiring:
 
     def _fits(self, position: int, source: int) -> bool:
         declared, shape = self._inputs[position].shape[1:], self._shape(position, source)
+        if None in shape:
+            return _allows(declared, shape)
         if (math.prod(shape) == 1 and declared in ((), (1,))) or (
             source == _ACTION and declared == (math.prod(shape),)
         ):
@@ -263,8 +276,15 @@ def _allows(declared: Sequence[int | None], shape: Sequence[int]) -> bool:
     return len(declared) == len(shape) and all(size in (None, ours) for size, ours in zip(declared, shape))
 
 
+def _open_axes(leaf: Leaf, declared: Sequence[int | None]) -> int:
+    """The last one holds the features."""
+    if leaf.is_image or leaf.set_path is not None:
+        return 0
+    return len(list(itertools.takewhile(lambda size: size is None, declared[:-1])))
+
+
 def _names(leaf: Leaf) -> set[str]:
-    names = {"_".join(map(str, leaf.path)), str(leaf.path[-1]), leaf.name}
+    names = {"_".join(map(str, leaf.path)), str(leaf.path[-1]), leaf.name, leaf.name.removeprefix("observation_")}
     return names | {f"{name}_input" for name in names}
 
 
@@ -288,7 +308,7 @@ def _first_layer(model: keras.Model, tensor: Any = None) -> Any:
 
 
 def _coding(leaf: Leaf, dtype: str, first: Any) -> Coding:
-    if leaf.dtype.kind == "f":
+    if leaf.dtype.kind == "f" or leaf.is_set_mask:
         return "coded"
     if "int" in dtype or isinstance(first, layers.Embedding | layers.CategoryEncoding):
         return "integer"

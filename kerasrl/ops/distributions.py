@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from kerasrl._types import Tensor
-from kerasrl.ops.losses import ILLEGAL, masked_argmax, select
+from kerasrl.ops.losses import ILLEGAL, masked_argmax, one_hot_along, select
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _SMALL_TABLE = 4096
@@ -60,7 +60,7 @@ class Categorical(Distribution):
         return self._by_factor([masked_argmax(table) for table in self._tables(self._logits)])
 
     def sample(self, noise: Tensor) -> Tensor:
-        scores = self._logits + noise[..., : self._logits.shape[-1]]
+        scores = self._logits + noise[..., : ops.shape(self._logits)[-1]]
         return self._by_factor([masked_argmax(table) for table in self._tables(scores)])
 
     def log_prob(self, action: Tensor) -> Tensor:
@@ -170,7 +170,7 @@ class EpsilonGreedy(Distribution):
     def probabilities(self) -> Tensor:
         """In the layout of `values`."""
         legal = ops.ones_like(self.values) if self.legal is None else ops.cast(self.legal, "float32")
-        best = ops.one_hot(masked_argmax(self.values, self.legal), self.values.shape[-1], dtype="float32")
+        best = one_hot_along(self.values, -1, masked_argmax(self.values, self.legal))
         return (1 - self._epsilon) * best + self._epsilon * legal / ops.sum(legal, axis=-1, keepdims=True)
 
 

@@ -33,10 +33,18 @@ def standardize(values: Tensor, weight: Tensor) -> Tensor:
 def select(values: Tensor, index: Tensor) -> Tensor:
     """`values[..., index]` for each sample. `values` may have more axes after the one that `index` picks from."""
     axis = len(index.shape)
-    chosen = ops.one_hot(index, values.shape[axis], dtype=values.dtype)
+    chosen = one_hot_along(values, axis, index)
     for _ in values.shape[axis + 1 :]:
         chosen = ops.expand_dims(chosen, -1)
     return ops.sum(values * chosen, axis=axis)
+
+
+def one_hot_along(values: Tensor, axis: int, index: Tensor) -> Tensor:
+    """For an axis whose size may be known only when the code runs, as a set's is."""
+    if isinstance(values.shape[axis], int):
+        return ops.one_hot(index, values.shape[axis], dtype=values.dtype)
+    choices = ops.arange(ops.shape(values)[axis], dtype="int32")
+    return ops.cast(ops.equal(ops.expand_dims(index, -1), choices), values.dtype)
 
 
 def masked_argmax(values: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -64,11 +64,16 @@ def export(
 
     actions = spec.actions
     leaves = dict(zip(input_names([leaf.name for leaf in spec.leaves]), spec.leaves))
-    inputs = {name: Input(leaf.shape, leaf.space.dtype, leaf.dtype, _bounds(leaf)) for name, leaf in leaves.items()}
+    sets = {list(leaves)[index]: list(leaves)[mask] for index, mask in spec.observations.masks.items()}
+    inputs = {
+        name: Input(leaf.shape_with(None), leaf.space.dtype, leaf.dtype, _bounds(leaf), sets.get(name))
+        for name, leaf in leaves.items()
+    }
     mask = list(leaves)[spec.mask_leaf or 0] if masking.in_observation else None
+    among = list(leaves)[actions.among.mask] if actions.among else None
     if masking.used and mask is None:
         mask = "action_mask"
-        inputs[mask] = Input((actions.mask_width,), np.bool_, np.bool_, None)
+        inputs[mask] = Input((None if among else actions.mask_width,), np.bool_, np.bool_, None, among)
     if spec.state_size:
         inputs["state"] = Input((spec.state_size,), np.float32, np.float32, _FINITE)
     columns: dict[str, Sequence[Any] | None] = {}
@@ -103,7 +108,8 @@ def export(
             getattr(actions.space, "labels", None),
             None if explore is None else (explore, actions.space),
         )
-        Servable(policy, inputs, dtypes, noise, mask, actions.sizes, columns, labels, exploring).write(staged, format)
+        servable = Servable(policy, inputs, dtypes, noise, mask, actions.sizes, columns, labels, exploring, among)
+        servable.write(staged, format)
 
 
 def _check_explore(explore: float, format: str, spec: Spec, served: Served) -> None:

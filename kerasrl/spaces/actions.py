@@ -16,7 +16,7 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl._types import Nest, Tensor
-from kerasrl.spaces.observations import BadValue
+from kerasrl.spaces.observations import BadValue, ItemSet
 from kerasrl.spaces.tables import Labels, distinct
 
 # Bounds such as float32's maximum stand for "no bound".
@@ -44,6 +44,7 @@ class Actions(Protocol):
         single: Whether the space is a Discrete, whose actions have no axis of factors.
         binary: Whether it is a MultiBinary.
         bounded: Whether each dimension or factor has two finite bounds.
+        among: The set whose items are the choices, if `choose_from` names one.
     """
 
     space: Any
@@ -59,6 +60,7 @@ class Actions(Protocol):
     single: bool
     binary: bool
     bounded: np.ndarray
+    among: ItemSet | None = None
 
     def decode(self, action: Tensor, xp: ModuleType = np) -> Tensor:
         """A batch as the environment takes it, but for the dtype."""
@@ -102,6 +104,10 @@ class Actions(Protocol):
     def check_mask(self, mask: np.ndarray, live: np.ndarray | None = None) -> None:
         """Refuses a mask that leaves no action, in the `live` rows."""
         return
+
+    def legal(self, observation: Nest, mask: Tensor | None, xp: ModuleType = np) -> Tensor:
+        """The mask to choose under, from the environment's and from a coded observation. It may be None."""
+        return mask
 
     def allows(self, mask: np.ndarray, action: np.ndarray) -> np.ndarray:
         """Whether each row's action is legal."""

@@ -9,11 +9,11 @@ from kerasrl.spaces.tables import Columns, Labels
 
 Config = dict[str, Any]
 
-_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict")
+_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict", "Sequence")
 # What to turn a refused space into.
 _STAND_INS = {
     "Text": "a Discrete if it is one of a few strings, or else a Box of character codes, padded to one length",
-    "Sequence": "a Box that is padded to the longest length",
+    "Sequence": "a Box that is padded to the longest length, since a set cannot hold sets",
     "Graph": "a Dict of node features and an adjacency matrix, both padded to the most nodes",
     "OneOf": "a Dict of a Discrete for the choice, and one entry for each alternative",
 }
@@ -24,7 +24,9 @@ def as_gymnasium(name: str, space: object) -> spaces.Space:
     return from_config(to_config(space, name))
 
 
-def to_config(space: Any, name: str = "space", path: tuple[str | int, ...] = ()) -> Config:
+def to_config(space: Any, name: str = "space", path: tuple[str | int, ...] = (), sets: bool = True) -> Config:
+    """Only observations may have `sets`."""
+    sets = sets and not name.startswith(("action", "extras"))
     if isinstance(space, Columns):
         return {
             "kind": "Columns",
@@ -47,13 +49,18 @@ def to_config(space: Any, name: str = "space", path: tuple[str | int, ...] = ())
     if kind == "MultiBinary":
         return {"kind": kind, "n": np.asarray(space.n).tolist()}
     if kind == "Tuple":
-        return {"kind": kind, "spaces": [to_config(child, name, (*path, i)) for i, child in enumerate(space.spaces)]}
+        parts = [to_config(child, name, (*path, index), sets) for index, child in enumerate(space.spaces)]
+        return {"kind": kind, "spaces": parts}
+    if kind == "Sequence" and sets:
+        items = to_config(space.feature_space, name, path, sets=False)
+        return {"kind": kind, "items": items, "stack": bool(getattr(space, "stack", False))}
     if kind == "Dict":
-        children = [[key, to_config(child, name, (*path, key))] for key, child in space.spaces.items()]
+        children = [[key, to_config(child, name, (*path, key), sets)] for key, child in space.spaces.items()]
         return {"kind": kind, "spaces": children}
     place = name + "".join(f'["{key}"]' if isinstance(key, str) else f"[{key}]" for key in path)
+    kinds = ", ".join(_KINDS if sets else _KINDS[:-1])
     raise TypeError(
-        f"Expected `{name}` to be made of Gymnasium's {', '.join(_KINDS)} spaces. Received: {space!r}"
+        f"Expected `{name}` to be made of Gymnasium's {kinds} spaces. Received: {space!r}"
         f"{f' in `{place}`' if path else ''}. {_remedy(space, name, path)}"
     )
 
@@ -75,6 +82,8 @@ def from_config(config: Config) -> spaces.Space:
         return spaces.MultiDiscrete(config["nvec"], config["dtype"], start=config["start"])
     if kind == "MultiBinary":
         return spaces.MultiBinary(config["n"])
+    if kind == "Sequence":
+        return spaces.Sequence(from_config(config["items"]), stack=config["stack"])
     if kind == "Tuple":
         return spaces.Tuple(from_config(child) for child in config["spaces"])
     return spaces.Dict([(key, from_config(child)) for key, child in config["spaces"]])

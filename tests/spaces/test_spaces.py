@@ -84,7 +84,7 @@ def test_the_advised_reset_mends_it():
     "space",
     [
         spaces.Text(5),
-        spaces.Sequence(spaces.Discrete(2)),
+        spaces.Sequence(spaces.Sequence(spaces.Discrete(2))),
         spaces.Graph(spaces.Discrete(2), None),
         spaces.OneOf([spaces.Discrete(2)]),
     ],

@@ -121,7 +121,7 @@ class Game:
         if not (self.rules.use_masks and spec.actions.mask_width > 0):
             return None
         if spec.mask_leaf is not None:
-            return spec.observations.flatten(observation)[spec.mask_leaf]
+            return spec.mask_in(observation)
         if (mask := info.get("action_mask")) is not None:
             if not self.masks_in_info:
                 raise missing_mask(where=" from `reset`")

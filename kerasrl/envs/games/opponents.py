@@ -8,6 +8,7 @@ import numpy as np
 from kerasrl._types import Nest
 from kerasrl.envs.pool import TimeStep
 from kerasrl.spaces.observations import BadValue, Observation
+from kerasrl.spaces.sets import as_given
 from kerasrl.spaces.spec import Spec
 
 
@@ -42,7 +43,7 @@ class _Random(Chooser):
 
     def choose(self, step: TimeStep) -> np.ndarray:
         actions, observation = self._spec.actions, step.observation
-        return actions.to_env(actions.random(self._rng, observation.size, observation.mask))
+        return actions.to_env(actions.random(self._rng, observation.size, self._spec.legal(observation)))
 
 
 class _Function(Chooser):
@@ -54,13 +55,13 @@ class _Function(Chooser):
         for row in map(frame.at, range(frame.size)):
             # As PettingZoo gives it, and `action_space.sample` takes it.
             mask = None if row.mask is None else row.mask.astype(np.int8)
-            chosen.append(self._function(spec.observations.nest(row.leaves), mask))
+            chosen.append(self._function(as_given(spec.observations, row.leaves), mask))
         name = getattr(self._function, "__name__", "function")
         try:
             actions = spec.actions.encode(chosen, frame.size)
         except BadValue as error:
             raise ValueError(f"The player `{name}` returned {error.what}. {error.fix}") from error
-        if frame.mask is not None and not (legal := spec.actions.allows(frame.mask, actions)).all():
+        if (flags := spec.legal(frame)) is not None and not (legal := spec.actions.allows(flags, actions)).all():
             raise ValueError(
                 f"The player `{name}` returned the action {chosen[legal.argmin()]}, which its mask forbids."
             )
@@ -73,7 +74,8 @@ class _Agent(Chooser):
     def __init__(self, agent: Any, spec: Spec) -> None:
         if not agent.built:
             raise ValueError("The opponent has no weights yet. Train it or load it first.")
-        Spec(agent.observation_space, agent.action_space).require_match(spec, "the game that it is to play")
+        ours = Spec(agent.observation_space, agent.action_space, choose_from=getattr(agent, "choose_from", None))
+        ours.require_match(spec, "the game that it is to play")
         self._agent, self._observations, self._actions = agent, spec.observations, spec.actions
         self._is_recurrent = agent.is_recurrent
         self._states: dict[int, np.ndarray] = {}

@@ -16,6 +16,7 @@ from kerasrl.envs.games.game_pool import as_game
 from kerasrl.envs.games.opponents import is_agent, opponent_for
 from kerasrl.envs.games.roster import Roster, is_game
 from kerasrl.envs.pool import Pool, TimeStep
+from kerasrl.spaces.sets import as_given
 
 OUTCOME_KEYS = ("win_rate", "loss_rate")
 # Pools that were opened from a `Versus`. They keep the opponent that they started with.
@@ -140,7 +141,7 @@ class Versus(gymnasium.Env):
         spec = self._game.roster.specs[0]
         leaves = [value.astype(leaf.space.dtype) for leaf, value in zip(spec.leaves, turn.observation.at(0).leaves)]
         mask = {} if turn.observation.mask is None else {"action_mask": turn.observation.mask[0].astype(np.int8)}
-        return spec.observations.nest(leaves), {**turn.info, **mask}
+        return as_given(spec.observations, leaves), {**turn.info, **mask}
 
 
 def _check_game(game: object) -> None:

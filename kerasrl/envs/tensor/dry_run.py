@@ -52,14 +52,16 @@ def _play(simulator: Simulator) -> list[np.ndarray]:
 
 def _check_observation(simulator: Simulator, episodes: Episodes, live: np.ndarray | bool = True) -> None:
     spec = simulator.spec
-    values = spec.observations.flatten(simulator.raw_observation(episodes))
-    for leaf, value in zip(spec.leaves, values):
-        array = leaf.convert(ops.convert_to_numpy(value), (simulator.size,))
-        leaf.check(array)
+    values = map(ops.convert_to_numpy, spec.observations.flatten(simulator.raw_observation(episodes)))
+    spec.check(frame := spec.convert(spec.observations.nest(list(values)), None, simulator.size))
+    for index, (leaf, array) in enumerate(zip(spec.leaves, frame.leaves)):
         if leaf.is_box:
             low, high = leaf.space.low.astype(np.float64), leaf.space.high.astype(np.float64)
             slack = 1e-5 * np.abs(array)
-            outside = ((array + slack < low) | (array - slack > high)).reshape(simulator.size, -1).any(axis=1) & live
+            outside = (array + slack < low) | (array - slack > high)
+            if leaf.set_path is not None:
+                outside[~frame.leaves[spec.observations.masks[index]]] = False
+            outside = outside.reshape(simulator.size, -1).any(axis=1) & live
             if outside.any():
                 row = int(outside.argmax())
                 raise BadValue(f"{leaf.label} = {array[row]!s:.100}", f"Expected a member of {leaf.space}.", row)

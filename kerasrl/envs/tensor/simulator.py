@@ -14,6 +14,7 @@ from kerasrl.backend.programs import Program, program_of
 from kerasrl.envs.masks import refuse_unread_mask
 from kerasrl.envs.tensor.jax_envs import JaxEnv
 from kerasrl.spaces.observations import Leaf, Observation
+from kerasrl.spaces.sets import is_padded
 from kerasrl.spaces.spec import Spec
 
 # How TensorFlow and JAX say that a value was needed while there was only a symbol for it.
@@ -125,16 +126,16 @@ class Simulator:
             refuse_unread_mask(given, info, self.spec, self.size)
         return Episodes(state, elapsed, frame), Outcome(frame, reward, terminated, ended, info)
 
-    def convert(self, leaf: Leaf, value: Tensor) -> Tensor:
-        """A batch of the leaf's shape and dtype."""
+    def convert(self, leaf: Leaf, value: Tensor, slots: int = 0) -> Tensor:
+        """A batch of the leaf's shape and dtype. `slots` are those of its set."""
         value = self._rows(leaf.label, value)
-        shape = (self.size, *leaf.shape)
+        shape = (self.size, *leaf.shape_with(slots))
         if tuple(value.shape) != shape and not (np.prod(shape) == self.size == np.prod(value.shape)):
             raise ValueError(
                 f"Expected {leaf.label} to have the shape {shape}: a member of {leaf.space} for each copy. "
                 f"Received: {tuple(value.shape)}. Make the values and the space agree."
             )
-        if leaf.dtype.kind != "f" and "float" in _dtype(value):
+        if leaf.dtype.kind != "f" and not leaf.is_set_mask and "float" in _dtype(value):
             raise ValueError(
                 f"Expected {leaf.label} to hold whole numbers, as {leaf.space} does. Received: {_dtype(value)}. "
                 'Cast it with `keras.ops.cast(x, "int32")`, or declare a float32 Box.'
@@ -149,7 +150,7 @@ class Simulator:
         spec = self.spec
         with self._running("observe"):
             observation = self.env.observe(self._nested(state))
-        leaves = tuple(map(self.convert, spec.leaves, spec.observations.flatten(observation)))
+        leaves = self._leaves(observation)
         if not self.masked:
             return Observation(leaves)
         if spec.mask_leaf is not None:
@@ -163,6 +164,22 @@ class Simulator:
                 f"each choice of {spec.actions.space}. Received: {tuple(mask.shape)}."
             )
         return Observation(leaves, ops.reshape(ops.cast(mask, "bool"), (self.size, -1)))
+
+    def _leaves(self, observation: Nest) -> tuple[Tensor, ...]:
+        layout = self.spec.observations
+        for each in layout.sets:
+            if not is_padded(layout.pick(observation, each)):
+                raise ValueError(
+                    f'Expected {each.label} to be `{{"items": items, "mask": flags}}`, since a TensorEnv has fixed '
+                    "shapes. Pad the items to `[copies, slots, ...]`, and flag the slots that hold one."
+                )
+        values = layout.flatten(observation)
+        slots = {index: values[mask].shape[-1] for index, mask in layout.masks.items()}
+        leaves = [self.convert(leaf, values[index], slots.get(index, 0)) for index, leaf in enumerate(layout.leaves)]
+        for index, mask in layout.masks.items():
+            present = ops.reshape(leaves[mask], (self.size, -1) + (1,) * len(layout.leaves[index].shape))
+            leaves[index] = ops.where(present, leaves[index], ops.zeros_like(leaves[index]))
+        return tuple(leaves)
 
     def _nested(self, state: tuple[Tensor, ...]) -> Nest:
         return keras.tree.pack_sequence_as(self._structure, list(state))
