@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -44,6 +45,10 @@ class WorkerLoop(EnvHost):
 
     def share(self, folder: str, layout: list[ArrayLayout]) -> None:
         self.shared = map_frame(folder, layout, "r+")
+
+    def run_function(self, function: Callable[..., object], *arguments: object) -> object:
+        """For `search`, whose workers train whole agents."""
+        return function(*arguments)
 
     def run(self, connection: Connection) -> None:
         """Ends when the learner closes the connection or dies, or on SIGTERM."""

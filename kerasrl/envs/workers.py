@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -32,11 +32,13 @@ _CLOSING_SECONDS, _INTERRUPTED_SECONDS = 5, 2
 
 
 class Worker(WorkerHandle):
-    def __init__(self) -> None:
+    def __init__(self, environ: Mapping[str, str] | None = None) -> None:
         key = secrets.token_bytes(32)
         with socket.create_server(("127.0.0.1", 0)) as server:
             # -P keeps this folder, whose `spaces` and `pool` would shadow the user's modules, off the path.
-            self._process = subprocess.Popen([sys.executable, "-P", _ENTRY], stdin=subprocess.PIPE, bufsize=0)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", _ENTRY], stdin=subprocess.PIPE, bufsize=0, env=environ
+            )
             assert self._process.stdin is not None
             try:
                 with self._process.stdin as pipe:
