@@ -20,7 +20,7 @@ from kerasrl.agents.fittable import FittableModel
 from kerasrl.agents.presets import Presets
 from kerasrl.agents.settings import AgentType, Setting, takes_every_setting
 from kerasrl.fitting.collecting import collect
-from kerasrl.fitting.imitate import ImitateOptions, open_imitate
+from kerasrl.fitting.imitate import ImitateOptions, demonstrate, open_imitate
 from kerasrl.fitting.parts import ALONE, Members, Parts
 from kerasrl.fitting.scoring import EvaluateOptions
 from kerasrl.learning.learner import explaining_float_types
@@ -235,6 +235,9 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
         validation_split: float = 0.0,
         callbacks: object = None,
         *,
+        env: object = None,
+        episodes: int | None = None,
+        max_episode_steps: int | None = None,
         batch_size: int = 64,
         learning_rate: float = 1e-3,
         rehearsal_updates: int = 10_000,
@@ -245,10 +248,11 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
         Args:
             demonstrations: A `Dataset`, a Minari dataset, or a dict of raw arrays with a row for each step:
                 `observation`, `action`, and any `action_mask`. A recurrent agent needs `terminated` or
-                `truncated` too.
+                `truncated` too. Or a rule, as `compare` takes one.
             epochs: Passes over them.
             validation_split: The share of the last rows that only measure `val_loss`.
             callbacks: Keras callbacks.
+            env: Where a rule plays, for `episodes`, by default 100, of up to `max_episode_steps`.
             batch_size: Steps in an update.
             learning_rate: Of an Adam of its own, which callbacks find as `agent.optimizer`.
             rehearsal_updates: For so many updates from here, training also goes on cloning, ever more weakly.
@@ -258,6 +262,7 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
         )
         with self._learner.one_fit():
             self._build_for_dataset(demonstrations)
+            options.demonstrations = demonstrate(self._as_members(), demonstrations, env, episodes, max_episode_steps)
             self._refuse_guesses()
             with open_imitate(self, self._built_parts(), self._checkpoints, options) as (run, budget):
                 run.run(budget, 0, options.verbose)
