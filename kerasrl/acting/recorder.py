@@ -1,6 +1,7 @@
 """Writes down a policy's steps as they happen, in streams that need not keep pace with each other."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -131,7 +132,7 @@ class Recorder:
                 error.row = int(self._everyone[ids][first + error.row])
                 raise
             held, observation = aligned(held, observation if self._masked else Observation(observation.leaves))
-            self._steps = self._steps._replace(**{field: held})
+            self._steps = self._steps._replace(**dict[str, Any]({field: held}))
         held.write(rows, observation)
 
     def _write_extras(self, step: TimeStep, rows: np.ndarray) -> None:
@@ -160,9 +161,10 @@ class Recorder:
         steps = Trajectory.zeros(self._spec, (capacity,), self._masked, self._in_unrolls)
         status, updates = np.full(capacity, _OPEN, np.int8), np.zeros(capacity, np.int64)
         if len(kept):
-            for field in ("observation", "next_observation") if self._spec.sets else ():
-                wide = aligned(getattr(steps, field), getattr(self._steps, field))[0]
-                steps = steps._replace(**{field: wide})
+            steps = steps._replace(
+                observation=aligned(steps.observation, self._steps.observation)[0],
+                next_observation=aligned(steps.next_observation, self._steps.next_observation)[0],
+            )
             steps.write(slice(len(kept)), self._steps.at(kept))
             status[: len(kept)], updates[: len(kept)] = self._status[kept], self._updates[kept]
             self._open = np.where(self._open >= 0, np.searchsorted(kept, self._open), -1)

@@ -109,7 +109,7 @@ class Building(Saveable):
                 theirs.observations.space if self.observation_space is None else self.observation_space,
                 theirs.actions.space if self.action_space is None else self.action_space,
                 theirs.central if self._has_central_critic() else None,
-                getattr(self, "choose_from", None),
+                choose_from=getattr(self, "choose_from", None),
             )
             if self.max_items is not None and not ours.sets:
                 raise ValueError(f"`max_items` applies to a `spaces.Sequence`. Received: {ours.observations.space}.")

@@ -123,8 +123,8 @@ class Servable:
                 raw["observation"] = tf.stack(coded, axis=1)
             faults |= self._pad_sets(raw)
             named = {name: tf.cast(raw[name], spec.inner_dtype) for name, spec in self.inputs.items()}
-            noise = self.noise if self.among is None else (tf.shape(raw[self.among])[1] + 1, 0)
-            outputs = run(named, _draw(*noise, rows=tf.shape(tensors[0])[0]) if samples else None)
+            gumbel = self.noise[0] if self.among is None else tf.shape(raw[self.among])[1] + 1
+            outputs = run(named, _draw(gumbel, self.noise[1], rows=tf.shape(tensors[0])[0]) if samples else None)
             if self.among is not None and "probabilities" in outputs:
                 outputs["probabilities"] = tf.convert_to_tensor(outputs["probabilities"])[:, :-1]
             outputs |= self._explored(outputs, raw)

@@ -93,6 +93,7 @@ class Pool:
         use_masks: Set before `reset`: whether to look for action masks.
         refuses_unread_masks: Likewise. False if a game's masks are used only for the sake of opponents and scripts.
         use_central: Likewise: whether steps carry what a central critic sees.
+        choose_from: That of the agent that plays in it, which rules and opponents follow too.
         masked: Set by `reset`: whether observations have masks, or in a game, whether its infos do.
         info_keys: The entries of final infos that will be read, or None for all of every info.
         step_keys: The entries that will be read from every info.
@@ -106,6 +107,7 @@ class Pool:
     versus: Any = None
     use_masks = refuses_unread_masks = True
     use_central = False
+    choose_from: str | int | None = None
     masked = False
     time_limited = False
     seed_stride = 0

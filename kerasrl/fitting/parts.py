@@ -79,6 +79,9 @@ class Members(NamedTuple):
         agent = self.agents[ALONE].agent if ALONE in self.agents else None
         return (None, None) if agent is None else (agent.observation_space, agent.action_space)
 
+    def choose_from(self) -> str | int | None:
+        return getattr(self.agents[ALONE].agent, "choose_from", None) if ALONE in self.agents else None
+
     def alone(self) -> Member:
         if ALONE not in self.agents:
             raise ValueError("A team needs a PettingZoo game. For an environment of one player, use an agent itself.")

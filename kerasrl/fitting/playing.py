@@ -42,6 +42,7 @@ class Playing:
         self.parts = {name: self._build(name, member, source, trains) for name, member in self.members.items()}
         pool.refuses_unread_masks = any(parts.masking.wanted for parts in self.parts.values())
         pool.use_masks = pool.refuses_unread_masks or bool(self._scripts) or self._opponent is not None
+        pool.choose_from = pool.choose_from if members.choose_from() is None else members.choose_from()
         pool.use_central = trains and any(member.has_central_critic for member in self.members.values())
         named = [name for name in (*self.members, *self._scripts) if name != ALONE]
         self.keys = tuple(f"{name}_{key}" for name in named for key in (*_MEMBER_KEYS, *info_keys))
@@ -92,7 +93,7 @@ class Playing:
 
     def _chooser(self, name: str, script: object, rng: np.random.Generator) -> Chooser:
         if not isinstance(script, SelfPlay):
-            return opponent_for(script, self._spec(name), rng)
+            return opponent_for(script, self._spec(name).choosing_from(self.pool.choose_from), rng)
         policy, past = self.parts[ALONE].policy, self.parts[ALONE].past
         # An agent that has not trained by self-play meets its present self.
         present = [] if past.copies else [past.present()]

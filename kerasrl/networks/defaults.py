@@ -189,7 +189,7 @@ class NetworkFactory:
             sets.append(Items(columns[0] if len(columns) == 1 else layers.Concatenate()(columns), mask))
         return sets, [_concatenate(list(parts.values()))] if parts else []
 
-    def _relate(self, sets: Sequence[Items], rest: Sequence[Tensor]) -> Sequence[Items]:
+    def _relate(self, sets: list[Items], rest: Sequence[Tensor]) -> list[Items]:
         def dense(x: Tensor, width: int) -> Tensor:
             kernel, bias = self.initializer(math.sqrt(2)), self._bias_initializer(x.shape[-1])
             return layers.Dense(width, kernel_initializer=kernel, bias_initializer=bias)(x)

@@ -52,12 +52,12 @@ def summarize(sets: Sequence[Items], rest: Sequence[Tensor]) -> Tensor:
 
 
 def relate(
-    sets: Sequence[Items],
+    sets: list[Items],
     rest: Sequence[Tensor],
     units: Sequence[int],
     activation: object,
     dense: Callable[[Tensor, int], Tensor],
-) -> Sequence[Items]:
+) -> list[Items]:
     """Layers that all items of a set share. In each, an item also sees the `rest`, and a summary of every set."""
     for width in units:
         seen = summarize(sets, rest)

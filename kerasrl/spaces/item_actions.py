@@ -36,6 +36,8 @@ class ItemActions(DiscreteActions):
     From an empty set, the choice is the first.
     """
 
+    among: ItemSet
+
     def __init__(self, space: spaces.Space, among: ItemSet) -> None:
         if type(space) is not spaces.Discrete:
             raise ValueError(f"`choose_from` needs a Discrete action, for the index of an item. Received: {space}.")
@@ -57,7 +59,7 @@ class ItemActions(DiscreteActions):
         is_empty = xp.logical_not(xp.any(present, axis=-1, keepdims=True))
         return xp.logical_or(legal, xp.logical_and(is_empty, xp.less(xp.arange(slots, dtype="int32"), 1)))
 
-    def encode(self, action: object, rows: int) -> np.ndarray:
+    def encode(self, action: Any, rows: int) -> np.ndarray:
         index = np.asarray(action, np.float64).ravel() - self._start
         if len(index) != rows:
             raise BadValue(f"actions with shape {np.shape(action)}", f"Expected shape {(rows,)}.")

@@ -118,7 +118,7 @@ def _part(layout: ObservationLayout, each: ItemSet, item: Nest, index: int) -> A
 
 
 def _length(each: ItemSet, value: Any) -> int:
-    if not isinstance(value, str) and hasattr(value, "__len__") and getattr(value, "ndim", 1):
+    if not isinstance(value, str) and hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0:
         return len(value)
     raise BadValue(f"{each.label} = {value!r:.100}, which is no list of items", f"Expected a member of {each.space}.")
 

@@ -31,6 +31,7 @@ class Spec:
         observation_space: spaces.Space,
         action_space: spaces.Space,
         central: spaces.Space | None = None,
+        *,
         choose_from: str | int | None = None,
     ) -> None:
         self.central, self.extras, self.state_size = central, Extras({}), 0
@@ -91,6 +92,10 @@ class Spec:
         return self.observations.pick(observation, self.leaves[self.mask_leaf or 0])
 
     # Sets.
+
+    def choosing_from(self, key: str | int | None) -> "Spec":
+        """For one who plays in the place of an agent with this `choose_from`."""
+        return self if key is None else Spec(*self.all_spaces, choose_from=key)
 
     def arrays_of(self, each: ItemSet, masked: bool) -> tuple[int, ...]:
         """Which of `Observation.arrays` have this set's slots."""

@@ -182,6 +182,12 @@ def test_callbacks_get_a_set_as_the_environment_gave_it(trained):
     assert len({len(each["offers"]) for each in seen}) > 1
 
 
+def test_chance_and_rules_choose_among_the_items_beside_an_agent():
+    agent = chooser(kerasrl.A2C, observation_space=OFFERS, action_space=spaces.Discrete(6))
+    policies = {"chance": "random", "rule": lambda seen: seen["offers"][:, 0].argmax(), "agent": agent}
+    assert kerasrl.compare(policies, lambda: Offers(1), episodes=30)["rule"]["gain_low"] > 0
+
+
 def test_it_imitates_a_rule_from_lists_of_sets():
     seen = offers(*[1, 2, 5, 9] * 50)
     steps = {"observation": {key: [each[key] for each in seen] for key in ("offers", "hour")}}
