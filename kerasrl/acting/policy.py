@@ -15,6 +15,7 @@ from kerasrl.experience.past import Weights
 from kerasrl.learning.clock import Time
 from kerasrl.learning.updates import Training
 from kerasrl.ops import Distribution
+from kerasrl.ops.losses import one_hot_along
 from kerasrl.spaces.observations import Observation
 
 
@@ -91,6 +92,8 @@ class Policy:
         distribution = self._distribution(frame, state)[0]
         if self.explores() or not self.spec.actions.single:
             return distribution.probabilities()
+        if self.spec.actions.among:
+            return one_hot_along(distribution.probabilities(), -1, distribution.mode())
         return ops.one_hot(distribution.mode(), self.spec.actions.width, dtype="float32")
 
     # On arrays.

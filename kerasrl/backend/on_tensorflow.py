@@ -257,7 +257,8 @@ class Inference:
         if eager:
             return
         specs = [tf.TensorSpec(array.shape, array.dtype) for array in fixed]
-        specs += [tf.TensorSpec((None, *batch.shape[1:]), batch.dtype) for batch in example]
+        # An empty axis in the example is a set's, which has any size.
+        specs += [tf.TensorSpec((None, *(size or None for size in batch.shape[1:])), batch.dtype) for batch in example]
 
         def flat(*tensors: Tensor) -> list[Tensor]:
             return fn(tensors[: len(fixed)], tensors[len(fixed) :])
@@ -268,7 +269,7 @@ class Inference:
             self.program = NumpyProgram(concrete, len(fixed))
         except (Untranslatable, AttributeError):
             # The second, if a graph is no longer made as the translator expects.
-            if jit:
+            if jit and all(batch.size for batch in example):
                 self._fused = shared_call(_trace(flat, specs, jit=True))
                 try:
                     self._fused([*fixed, *example])

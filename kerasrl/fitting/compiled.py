@@ -41,6 +41,8 @@ def obstacle(parts: Parts, copies: int, callbacks: Sequence[Callback]) -> str | 
         return None
     if memory.replay.hindsight is not None:
         return "goals are replaced on the host"
+    if parts.spec.sets:
+        return "a replay holds sets on the host"
     if memory.samples_itself or type(memory.replay).sample is not ReplayBuffer.sample:
         return "your own sampling runs on the host"
     if np.prod(memory.cycle_shape(copies)) > memory.storage.capacity:

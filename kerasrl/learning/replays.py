@@ -202,7 +202,7 @@ class ReplayMemory(Memory):
 
     def _updates(self, usual: float) -> Updates[Sample]:
         def make() -> Updates[Sample]:
-            row_bytes = 2 * sum(array.nbytes for array in self.storage.spec.zeros((1,), False).arrays)
+            row_bytes = 2 * sum(array.nbytes for array in self.storage.spec.zeros((1,), False, slots=256).arrays)
             most = min(math.ceil(usual), _UPDATES_PER_CALL, _BYTES_PER_CALL // (row_bytes * self.agent.batch_size))
             return Updates(self.train_steps(max(most, 1)), self._batches)
 
