@@ -22,6 +22,8 @@ from kerasrl.envs.games.versus import SelfPlay
 from kerasrl.experience.datasets import Dataset
 from kerasrl.experience.replay import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 from kerasrl.saving.checkpoint import load_agent
+from kerasrl.searching.result import SearchResult
+from kerasrl.searching.search import search
 
 __version__ = "0.2.0"
 
@@ -45,6 +47,7 @@ __all__ = [
     "PrioritizedReplayBuffer",
     "ReplayBuffer",
     "Scheduled",
+    "SearchResult",
     "SelfPlay",
     "Team",
     "callbacks",
@@ -55,4 +58,5 @@ __all__ = [
     "ops",
     "plot_history",
     "report",
+    "search",
 ]
