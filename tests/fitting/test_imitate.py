@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import kerasrl
 from tests.agents.test_masks import Masked
-from tests.tasks import Cue, demonstrate
+from tests.tasks import Cue, Sign, demonstrate
 from tests.toys import AGENTS, Counter, action_space_for, assert_same_weights, fit, small
 
 
@@ -168,3 +168,16 @@ def test_a_backup_resumes_it_exactly(options, tmp_path):
     for agent in (whole, resumed):
         fit(agent, Cue(), 32)
     assert_same_weights(whole, resumed)
+
+
+def test_it_learns_from_a_rule():
+    def rule(observation):
+        return int(observation[1] < 0)
+
+    agent = small(kerasrl.PPO)
+    agent.imitate(rule, 5, env=Sign, episodes=50, learning_rate=0.02, verbose=0)
+    assert agent.predict(np.float32([[0, -0.5], [0, 0.5]])).tolist() == [1, 0] and agent.steps == 0
+    with pytest.raises(ValueError, match="needs an environment"):
+        agent.imitate(rule)
+    with pytest.raises(ValueError, match="apply to a rule"):
+        agent.imitate(agent.collect(Sign, 1), env=Sign)
