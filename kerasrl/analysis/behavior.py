@@ -23,12 +23,13 @@ _PATCHES, _BINS, _MOST_CATEGORIES = 8, 12, 24
 
 
 class Input(NamedTuple):
-    """A number or a category of the observation. With no `entry` it is a whole array, such as an image."""
+    """A number or a category of the observation, or of a set's items. With no `entry` it is a whole array."""
 
     name: str
     leaf: int
     entry: int | None
     labels: Sequence[str] | None = None
+    is_picture: bool = False
 
 
 class Output(NamedTuple):
@@ -69,34 +70,50 @@ class Behavior:
         action_names: Sequence[str] | None,
     ) -> None:
         self.spec, self.observation, self._action, self._decide = spec, observation, action, decide
-        self.outputs = outputs_of(spec, action, action_names)
+        self.outputs = outputs_of(spec, action, action_names, observation)
         rng, width = np.random.default_rng(0), sum(math.prod(leaf.shape[1:]) for leaf in observation.leaves)
         self._rows = rng.permutation(observation.size)[: int(np.clip(_NUMBERS // width, 100, _ROWS))]
         self._sample = observation.at(self._rows)
         changes = [self._change(each.leaf, ... if each.entry is None else (..., each.entry)) for each in inputs]
         self.inputs = sorted(zip(inputs, changes), key=lambda pair: -pair[1])
 
-    def values(self, of: Input) -> np.ndarray:
-        return self.observation.leaves[of.leaf].reshape(self.observation.size, -1)[:, of.entry]
+    def numbers(self) -> list[Output]:
+        """The three inputs that matter most, in each step. For a set, the chosen item's value, or else the mean."""
+        found, among = [], self.spec.actions.among
+        for each in [each for each, _ in self.inputs if each.entry is not None][:3]:
+            name, values, mask = each.name, self._values(each), self.spec.observations.masks.get(each.leaf)
+            if mask is not None:
+                is_among = among is not None and among.mask == mask
+                counted = self.observation.leaves[mask] & (self._is_chosen() if is_among else True)
+                with np.errstate(invalid="ignore"):
+                    values = (values * counted).sum(axis=1) / counted.sum(axis=1)
+                name = f"{'chosen' if is_among else 'mean'} {name}"
+            found.append(Output(name, values, each.labels))
+        return found
+
+    def items(self) -> tuple[list[Output], np.ndarray]:
+        """With `choose_from`: the two numbers that matter most, of each item on offer, and whether it was chosen."""
+        if (among := self.spec.actions.among) is None:
+            return [], np.zeros(0, bool)
+        offered = self.observation.leaves[among.mask] & self.spec.legal(self.observation)
+        own = [each for each, _ in self.inputs if each.entry is not None and each.leaf in among.leaves][:2]
+        return [Output(each.name, self._values(each)[offered], None) for each in own], self._is_chosen()[offered]
 
     def only_action(self) -> tuple[str, int] | None:
         """If it never does anything else, though it has a choice and its inputs vary: what it does, and how often."""
-        actions, mask = self.spec.actions, self.observation.mask
-        free = (
-            np.arange(self.observation.size) if mask is None else np.flatnonzero(mask.sum(axis=1) > len(actions.sizes))
-        )
-        taken = self._action[free].reshape(len(free), math.prod(actions.shape)).astype(float)
-        if len(free) < 2 or np.ptp(taken, axis=0).max() > 0.01 or actions.width == len(actions.sizes):
+        actions, legal, size = self.spec.actions, self.spec.legal(self.observation), self.observation.size
+        choices = np.full(size, actions.width) if legal is None else legal.sum(axis=1)
+        if len(free := np.flatnonzero(choices > len(actions.sizes))) < 2:
+            return None
+        if np.ptp(self._action[free].astype(float), axis=0).max() > 0.01:
             return None
         if all((leaf[free] == leaf[free[0]]).all() for leaf in self.observation.leaves):
             return None
         texts = [
-            (name, number(float(values[free[0]])) if labels is None else labels[values[free[0]]])
+            f'{name} "{number(float(values[free[0]])) if labels is None else labels[values[free[0]]]}"'
             for name, values, labels in self.outputs[:4]
         ]
-        return ", ".join(f'{name} "{text}"' for name, text in texts) + ", and so on" * (len(self.outputs) > 4), len(
-            free
-        )
+        return ", ".join(texts + ["and so on"] * (len(self.outputs) > 4)), len(free)
 
     def patches(self, of: Input) -> np.ndarray:
         """For a picture: the change that shuffling each part of it makes."""
@@ -108,34 +125,24 @@ class Behavior:
             changes[patch] = self._change(of.leaf, (slice(None),) * (axes[0] + 1) + patch)
         return changes
 
-    def axis(self, of: Input, fewest: int) -> Axis:
-        """It names no value that fewer than `fewest` steps have."""
-        values = self.values(of).astype(float)
-        known = values[np.isfinite(values)]
-        distinct, counts = np.unique(known, return_counts=True)
-        if of.labels is not None or (len(distinct) <= _MOST_CATEGORIES and counts.mean() >= fewest):
-            commonest = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
-            distinct = np.sort(distinct[commonest[counts[commonest] >= fewest]])
-            bins = np.where(np.isin(values, distinct), np.searchsorted(distinct, values), -1)
-            labels = [number(value) if of.labels is None else of.labels[int(value)] for value in distinct]
-        else:
-            low, high = np.quantile(known, [0.01, 0.99])
-            # Round edges, which are no row's values.
-            width = _round_up((high - low or np.ptp(known)) / _BINS)
-            centers = np.arange(round(low / width), round(high / width) + 1) * width
-            bins = np.nan_to_num(np.round((values - centers[0]) / width), nan=-1).clip(-1, len(centers)).astype(int)
-            bins[bins == len(centers)] = -1
-            labels = [f"{center:,.10g}" for center in centers]
-        if np.isnan(values).sum() >= fewest:
-            bins[np.isnan(values)], labels = len(labels), [*labels, "missing"]
-        return Axis(of.name, bins, labels, of.labels is None)
+    def _values(self, of: Input) -> np.ndarray:
+        array, shape = self.observation.leaves[of.leaf], self.spec.leaves[of.leaf].shape
+        return array[..., of.entry] if shape else array
+
+    def _is_chosen(self) -> np.ndarray:
+        assert self.spec.actions.among is not None
+        return self._action[:, None] == np.arange(self.observation.leaves[self.spec.actions.among.mask].shape[1])
 
     def _change(self, leaf: int, part: Any) -> float:
         leaves = list(self._sample.leaves)
         leaves[leaf] = leaves[leaf].copy()
-        array = leaves[leaf].reshape(len(self._rows), -1) if leaves[leaf].ndim == 1 else leaves[leaf]
-        # The rows are in random order, so each takes the value of any other.
-        array[part] = np.roll(array[part], 1, axis=0)
+        mask = self.spec.observations.masks.get(leaf)
+        rows = slice(None) if mask is None else leaves[mask]
+        values = leaves[leaf][rows]
+        array = values[:, None] if values.ndim == 1 else values
+        # The rows are in random order, so each takes the value of any other. An item takes that of another row's.
+        array[part] = np.roll(array[part], len(array) // 2, axis=0)
+        leaves[leaf][rows] = values
         pair = self._decide(Observation(tuple(leaves), self._sample.mask), self._rows), self._action[self._rows]
         (new, old), choices = (each.reshape(len(each), -1) for each in pair), len(self.spec.actions.sizes)
         bounds = np.where(self.spec.actions.bounded[choices:], 1, np.inf)
@@ -145,7 +152,8 @@ class Behavior:
 
 def inputs_of(spec: Spec, names: Names) -> list[Input]:
     """Every number of a vector, and every larger array as a whole."""
-    keys = [".".join(map(str, leaf.path)) for leaf in spec.leaves]
+    leaves = {index: leaf for index, leaf in enumerate(spec.leaves) if not leaf.is_set_mask}
+    keys = [".".join(map(str, _given_path(leaf))) for leaf in leaves.values()]
     if not (names is None or isinstance(names, Mapping)):
         if len(keys) > 1:
             raise ValueError(
@@ -156,18 +164,25 @@ def inputs_of(spec: Spec, names: Names) -> list[Input]:
     if unknown := given.keys() - set(keys):
         fix = f"Its parts are {keys}." if keys != [""] else "Pass a list."
         raise ValueError(f"`names` has {sorted(unknown)}, which the observation lacks. {fix}")
-    each_leaf = (_inputs(index, leaf, key, given.get(key)) for index, (leaf, key) in enumerate(zip(spec.leaves, keys)))
+    each_leaf = (_inputs(index, leaf, key, given.get(key)) for (index, leaf), key in zip(leaves.items(), keys))
     return [each for inputs in each_leaf for each in inputs if each.leaf != spec.mask_leaf]
 
 
+def _given_path(leaf: Leaf) -> tuple[str | int, ...]:
+    return leaf.path if leaf.set_path is None else (*leaf.set_path, *leaf.path[len(leaf.set_path) + 1 :])
+
+
 def _inputs(index: int, leaf: Leaf, key: str, names: Sequence[str] | None) -> Iterator[Input]:
-    size, whole = math.prod(leaf.shape), key or ("image" if leaf.is_image else "observation")
+    size, whole = (
+        math.prod(leaf.shape),
+        key or ("image" if leaf.is_image else "observation" if leaf.set_path is None else "item"),
+    )
     if names is not None:
         if len(leaf.shape) > 1:
             raise ValueError(f"`names` are for the numbers of a vector, and {leaf.label} has the shape {leaf.shape}.")
         names = _checked_names("names", names, size, f"numbers of {leaf.label}")
     if len(leaf.shape) > 1 or (size > _MOST_ENTRIES and names is None):
-        yield Input(whole, index, None)
+        yield Input(whole, index, None, is_picture=leaf.set_path is None and bool(picture_axes(leaf.shape)))
         return
     columns = leaf.columns
     own = columns.names if columns else [whole] if size == 1 else [f"{whole}[{entry}]" for entry in range(size)]
@@ -176,9 +191,13 @@ def _inputs(index: int, leaf: Leaf, key: str, names: Sequence[str] | None) -> It
         yield Input(name, index, entry, None if labels is None else list(map(str, labels)))
 
 
-def outputs_of(spec: Spec, action: np.ndarray, names: Sequence[str] | None) -> list[Output]:
+def outputs_of(spec: Spec, action: np.ndarray, names: Sequence[str] | None, seen: Observation) -> list[Output]:
     """`names` are those of the choices of a Discrete, and otherwise of the action's numbers."""
     actions, outputs = spec.actions, []
+    if actions.among:
+        if names is not None:
+            raise ValueError("With `choose_from`, an action is an item. Leave out `action_names`, and pass `names`.")
+        return [Output("position of the item", action, list(map(str, range(seen.leaves[actions.among.mask].shape[1]))))]
     for path, batch in actions.flatten(actions.decode(action)).items():
         part, key = actions.leaves[path], ".".join(map(str, path)) or "action"
         for index, values in enumerate(columns := batch.reshape(len(batch), -1).T):
@@ -208,6 +227,29 @@ def _checked_names(argument: str, names: Any, count: int, what: str) -> list[str
 def picture_axes(shape: Sequence[int]) -> tuple[int, ...]:
     """Those of a picture's rows and columns, or none. Its channels are the shorter of the first and the last."""
     return {2: (0, 1), 3: (1, 2) if shape[0] < shape[-1] else (0, 1)}.get(len(shape), ()) if shape else ()
+
+
+def axis_of(of: Output, fewest: int) -> Axis:
+    """It names no value that fewer than `fewest` rows have."""
+    values = of.values.astype(float)
+    known = values[np.isfinite(values)]
+    distinct, counts = np.unique(known, return_counts=True)
+    if of.labels is not None or len(distinct) < 2 or (len(distinct) <= _MOST_CATEGORIES and counts.mean() >= fewest):
+        commonest = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
+        distinct = np.sort(distinct[commonest[counts[commonest] >= fewest]])
+        bins = np.where(np.isin(values, distinct), np.searchsorted(distinct, values), -1)
+        labels = [number(value) if of.labels is None else of.labels[int(value)] for value in distinct]
+    else:
+        low, high = np.quantile(known, [0.01, 0.99])
+        # Round edges, which are no row's values.
+        width = _round_up((high - low or np.ptp(known)) / _BINS)
+        centers = np.arange(round(low / width), round(high / width) + 1) * width
+        bins = np.nan_to_num(np.round((values - centers[0]) / width), nan=-1).clip(-1, len(centers)).astype(int)
+        bins[bins == len(centers)] = -1
+        labels = [f"{center:,.10g}" for center in centers]
+    if np.isnan(values).sum() >= fewest:
+        bins[np.isnan(values)], labels = len(labels), [*labels, "missing"]
+    return Axis(of.name, bins, labels, of.labels is None)
 
 
 def decision_map(output: Output, across: Axis, up: Axis, fewest: int) -> np.ndarray:

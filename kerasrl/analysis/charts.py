@@ -49,20 +49,19 @@ def curves(logs: Mapping[str, Any], key: str) -> str:
     return _address(panel)
 
 
-def actions(output: Output, logged: Output | None) -> str:
-    """How often each is taken. `logged` is the same part of a dataset's actions."""
-    series = {"agent": output.values} | ({} if logged is None else {"logged": logged.values})
+def shares(output: Output, series: Mapping[str, np.ndarray], what: str) -> str:
+    """How often each value of `output` comes up in one or two series of `what`."""
     if output.labels is None:
         panel, values = _figure(2.6).subplots(), np.concatenate(list(series.values())).astype(float)
         edges = MaxNLocator(24).tick_values(values.min(), values.max() + 1e-4 * (np.ptp(values) or abs(values[0]) or 1))
         for order, (name, each) in enumerate(series.items()):
             look = {"histtype": "step", "color": "0.3"} if order else {}
             panel.hist(each, edges, weights=np.full(len(each), 1 / len(each)), label=name, **look)
-        panel.set(xlabel=_short(output.name), ylabel="share of decisions")
+        panel.set(xlabel=_short(output.name), ylabel=f"share of {what}")
         panel.yaxis.set_major_formatter(_percent())
     else:
-        shares = np.array([np.bincount(each, minlength=len(output.labels)) / len(each) for each in series.values()])
-        shown = np.sort(np.argsort(-shares.max(axis=0), kind="stable")[: 2 * _MOST_BARS])
+        found = np.array([np.bincount(each, minlength=len(output.labels)) / len(each) for each in series.values()])
+        shown = np.sort(np.argsort(-found.max(axis=0), kind="stable")[: 2 * _MOST_BARS])
         labels, width = [_short(output.labels[choice]) for choice in shown], 0.8 / len(series)
         # Upright bars where their labels fit side by side.
         is_upright = len(labels) * (max(map(len, labels)) + 1) <= 48
@@ -72,11 +71,11 @@ def actions(output: Output, logged: Output | None) -> str:
         )
         for order, name in enumerate(series):
             places = np.arange(len(shown)) + (order - (len(series) - 1) / 2) * width
-            draw(places, shares[order, shown], width, label=name, color="0.7" if order else "C0")
+            draw(places, found[order, shown], width, label=name, color="0.7" if order else "C0")
         along.set_ticks(range(len(shown)), labels)
         along.set(label_text=_short(output.name), inverted=not is_upright)
-        up.set(label_text="share of decisions", major_formatter=_percent(), major_locator=_ticks(5))
-    if logged is not None:
+        up.set(label_text=f"share of {what}", major_formatter=_percent(), major_locator=_ticks(5))
+    if len(series) > 1:
         panel.figure.legend(loc="outside upper right", ncols=2)
     return _address(panel)
 

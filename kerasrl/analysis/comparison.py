@@ -11,14 +11,16 @@ from kerasrl.analysis.estimates import ESTIMATE_KEYS, Estimate, figures
 
 # The names in a report of its agent, of whatever made a dataset's decisions, and of random play.
 AGENT, LOGGED, RANDOM = "agent", "logged", "random"
+_SLACK = 0.03
 UNKNOWN = Interval(math.nan, math.nan, math.nan)
 
 
 class Played(NamedTuple):
-    """Each episode's return, in the order of the seeds, and the means of other logs."""
+    """Each episode's return, in the order of the seeds, the means of other logs, and each episode's costs."""
 
     returns: np.ndarray
     logs: Mapping[str, float] = {}
+    costs: Mapping[str, np.ndarray] = {}
 
     def mean(self) -> Interval:
         return Interval(*map(float, mean_and_interval(self.returns)))
@@ -41,13 +43,20 @@ class Comparison(dict[str, dict[str, float]]):
 
     Args:
         logged: For a dataset, its episodes' own returns.
+        limits: Those of the agents among the policies.
 
     Attributes:
         notes: What a reader of the figures must know, as sentences.
     """
 
-    def __init__(self, outcomes: Mapping[str, Any], notes: Sequence[str], logged: Estimate | None = None) -> None:
-        self.outcomes, self.notes, self.logged = dict(outcomes), list(notes), logged
+    def __init__(
+        self,
+        outcomes: Mapping[str, Any],
+        notes: Sequence[str],
+        logged: Estimate | None = None,
+        limits: Mapping[str, float] | None = None,
+    ) -> None:
+        self.outcomes, self.notes, self.logged, self.limits = dict(outcomes), list(notes), logged, limits or {}
         super().__init__({name: self._figures(name) for name in outcomes})
 
     @property
@@ -63,6 +72,15 @@ class Comparison(dict[str, dict[str, float]]):
             return UNKNOWN
         return Interval(0.0, 0.0, 0.0) if ours is theirs else ours.gain_over(theirs)
 
+    def breaches(self, name: str) -> list[str]:
+        """The costs that are surely over their limits, by more than a learned price leaves."""
+        lows = {cost: Played(self.outcomes[name].costs[cost]).mean().low for cost in self.limits}
+        return [cost for cost, limit in self.limits.items() if lows[cost] > limit + _SLACK * abs(limit)]
+
+    def limit_notes(self) -> list[str]:
+        broken = [(name, cost) for name in self for cost in self.breaches(name)]
+        return [f'"{name}" breaks the limit of {number(self.limits[cost])} on "{cost}".' for name, cost in broken]
+
     def other_keys(self) -> list[str]:
         """What is worth a column besides returns and gains."""
         keys = dict.fromkeys(key for row in self.values() for key in row)
@@ -77,7 +95,7 @@ class Comparison(dict[str, dict[str, float]]):
             rows.append([name, *mean, *gain, *(number(row.get(key, math.nan)) for key in others)])
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([*lines, *self.notes, *self.limit_notes()])
 
     def _figures(self, name: str) -> dict[str, float]:
         outcome, first = self.outcomes[name], next(iter(self.outcomes))

@@ -41,6 +41,7 @@ class Learner:
         sizes, dimensions: The choices of each factor of its actions, and how many Box dimensions those have.
         stopped: For each optimizer whose rate has been 0 for long, the step since which it has.
         values: The mean of its values, and the lowest and highest return that its rewards could add up to.
+        has_limits: Whether it may rightly give up return, to lower a cost.
     """
 
     name: str = ""
@@ -48,6 +49,7 @@ class Learner:
     dimensions: int = 0
     stopped: Mapping[str, float] = field(default_factory=dict)
     values: Interval | None = None
+    has_limits: bool = False
 
 
 @dataclass
@@ -115,7 +117,7 @@ class Run:
 
     def _fell(self, present_return: float) -> list[str]:
         key, curve, gain = self._returns()
-        if len(curve.values) < 2 or self.restored_best:
+        if len(curve.values) < 2 or self.restored_best or any(learner.has_limits for learner in self.learners):
             return []
         peak, best, last = int(curve.values.argmax()), curve.values.max(), curve.values[-1]
         if len(self.validations) == len(curve.values) and len(self.validations[peak]) == len(self.validations[-1]) > 1:
@@ -229,7 +231,7 @@ def thin_coverage(coverage: float) -> str:
 
 def no_better(comparison: Comparison, baseline: str) -> list[str]:
     gain = comparison.gain(AGENT, baseline)
-    if not gain.low <= 0 or comparison[baseline]["coverage"] < COVERAGE_TO_GAIN:
+    if not gain.low <= 0 or comparison[baseline]["coverage"] < COVERAGE_TO_GAIN or comparison.breaches(baseline):
         return []
     if baseline == RANDOM:
         advice = "Check that the observation holds what a good decision needs, or train for longer."
@@ -243,6 +245,13 @@ def no_better(comparison: Comparison, baseline: str) -> list[str]:
     verdict = "worse" if gain.high < 0 else "no better"
     evidence = f"Its gain is {mean} an episode (95% interval: {interval})."
     return [f"It is {verdict} than {described(baseline)}. {evidence} {advice}"]
+
+
+def over_limit(comparison: Comparison, cost: str) -> str:
+    return (
+        f'It breaks its limit on "{cost}". An episode costs {number(comparison[AGENT][cost])}, where '
+        f"{number(comparison.limits[cost])} is allowed. Train for longer, or with a lower limit."
+    )
 
 
 def one_action(action: str, decisions: int) -> str:

@@ -1,7 +1,6 @@
 """A report's page: what it says, and which pictures it shows."""
 
 import importlib.resources
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from kerasrl._statistics import Interval
 from kerasrl.analysis import charts
-from kerasrl.analysis.behavior import Axis, Behavior, Output, decision_map, picture_axes
+from kerasrl.analysis.behavior import Axis, Behavior, Output, axis_of, decision_map
 from kerasrl.analysis.comparison import AGENT, Comparison, described, number, texts
 from kerasrl.experience.trajectory import Trajectory
 
@@ -64,41 +63,53 @@ def render(
         ],
         rows=rows,
         method=f"{method} A return is the sum of an episode's rewards, and 95% intervals are in brackets.",
-        notes=comparison.notes,
+        notes=[*comparison.notes, *comparison.limit_notes()],
         sections=sections,
     )
 
 
 def verdict(comparison: Comparison) -> str:
-    """Against the best of the others that has figures."""
+    """Against the best of the others that has figures, and that keeps the agent's limits if any does."""
     others = [name for name in comparison if name != AGENT]
+    others = [name for name in others if not comparison.breaches(name)] or others
     rival = max(others, key=lambda name: np.nan_to_num(comparison[name]["episode_return"], nan=-np.inf))
-    gain, what = comparison.gain(AGENT, rival), described(rival)
+    gain, what = (
+        comparison.gain(AGENT, rival),
+        described(rival) + ", which breaks a limit" * bool(comparison.breaches(rival)),
+    )
+    subject = "The agent, which breaks a limit," if comparison.breaches(AGENT) else "The agent"
     if np.isnan(gain.mean):
         return "The logs cannot tell what the agent would earn."
     if gain.low > 0 or gain.high < 0:
         size, interval = texts(gain if gain.low > 0 else Interval(-gain.mean, -gain.high, -gain.low))
         way = "more" if gain.low > 0 else "less"
-        return f"The agent earns {size} {way} an episode than {what} (95% interval: {interval})."
+        return f"{subject} earns {size} {way} an episode than {what} (95% interval: {interval})."
     size, interval = texts(gain, signed=True)
-    return f"The agent cannot be told apart from {what}: its gain is {size} an episode (95% interval: {interval})."
+    return f"{subject} cannot be told apart from {what}: its gain is {size} an episode (95% interval: {interval})."
 
 
 def _actions(behavior: Behavior, logged: Sequence[Output] | None) -> Section:
-    outputs = behavior.outputs
+    outputs, (numbers, chosen) = behavior.outputs, behavior.items()
     text = f"In {behavior.observation.size:,} {'decisions of its own' if logged is None else 'logged situations'}."
-    text += f" These are the first {_MOST_OUTPUTS} of an action's {len(outputs)} parts." * (
-        len(outputs) > _MOST_OUTPUTS
-    )
-    pairs = zip(outputs[:_MOST_OUTPUTS], logged or itertools.repeat(None))
-    return Section("Which actions does it take?", text, [charts.actions(*pair) for pair in pairs])
+    if numbers and chosen.any():
+        pictures = [
+            charts.shares(each, {"chosen": each.values[chosen], "on offer": each.values}, "items") for each in numbers
+        ]
+        return Section("Which items does it choose?", text, pictures)
+    if len(outputs) > _MOST_OUTPUTS:
+        text += f" These are the first {_MOST_OUTPUTS} of an action's {len(outputs)} parts."
+    pictures = [
+        charts.shares(each, {"agent": each.values} | ({"logged": logged[part].values} if logged else {}), "decisions")
+        for part, each in enumerate(outputs[:_MOST_OUTPUTS])
+    ]
+    return Section("Which actions does it take?", text, pictures)
 
 
 def _inputs(behavior: Behavior) -> Iterator[Section]:
     spec, inputs = behavior.spec, behavior.inputs
     meaning = "choices that change" if spec.actions.discrete else "change, as a share of the range"
     pictures = [charts.importance([(each.name, change) for each, change in inputs], meaning)] if len(inputs) > 1 else []
-    for each in [each for each, _ in inputs if picture_axes(spec.leaves[each.leaf].shape)][:2]:
+    for each in [each for each, _ in inputs if each.is_picture][:2]:
         pictures.append(
             charts.patches(each.name, behavior.observation.leaves[each.leaf].mean(axis=0), behavior.patches(each))
         )
@@ -109,13 +120,14 @@ def _inputs(behavior: Behavior) -> Iterator[Section]:
 
 
 def _decisions(behavior: Behavior, is_dataset: bool) -> Iterator[Section]:
-    fewest = _FEWEST_ROWS if is_dataset else 1
-    axes = [behavior.axis(each, fewest) for each in [each for each, _ in behavior.inputs if each.entry is not None][:2]]
-    if not (axes := [axis for axis in axes if axis.labels]):
+    fewest, (numbers, chosen) = _FEWEST_ROWS if is_dataset else 1, behavior.items()
+    outputs = [Output("share that is chosen", chosen.astype(float), None)] if numbers else behavior.outputs[:2]
+    text = "How often it chooses an item" if numbers else "Its usual decision"
+    if not (axes := [axis for each in numbers or behavior.numbers()[:2] if (axis := axis_of(each, fewest)).labels]):
         return
     across, up = [*axes, Axis("", np.zeros_like(axes[0].bins), [""], False)][:2]
-    maps = [(output, decision_map(output, across, up, fewest)) for output in behavior.outputs[:2]]
-    text = f"Its usual decision, by the {'two inputs that matter' if len(axes) > 1 else 'input that matters'} most. "
+    maps = [(output, decision_map(output, across, up, fewest)) for output in outputs]
+    text += f", by the {'two inputs that matter' if len(axes) > 1 else 'input that matters'} most. "
     text += f"A blank cell has fewer than {fewest} rows." if is_dataset else "A blank cell never came up."
     if pictures := [charts.decisions(*each, across, up) for each in maps if np.isfinite(each[1]).any()]:
         yield Section("What does it do when?", text, pictures)
@@ -125,11 +137,9 @@ def _episode(behavior: Behavior, steps: Trajectory) -> Section:
     episode = steps.starts().cumsum() - 1
     returns = np.bincount(episode, steps.reward)
     rows = episode == np.argsort(returns, kind="stable")[len(returns) // 2]
-    numbers = [each for each, _ in behavior.inputs if each.entry is not None][:3]
-    lines = [Output(each.name, behavior.values(each)[rows], each.labels) for each in numbers]
-    lines += [output._replace(values=output.values[rows]) for output in behavior.outputs[:2]]
+    lines = [each._replace(values=each.values[rows]) for each in (*behavior.numbers(), *behavior.outputs[:2])]
     pictures = [charts.episode([*lines, Output("return so far", steps.reward[rows].cumsum(), None)])]
-    for each in [each for each, _ in behavior.inputs if picture_axes(behavior.spec.leaves[each.leaf].shape)][:1]:
+    for each in [each for each, _ in behavior.inputs if each.is_picture][:1]:
         pictures.append(charts.frames(behavior.observation.leaves[each.leaf][rows]))
     return Section("One episode", f"Of {len(returns):,}, the one with the middle return.", pictures)
 

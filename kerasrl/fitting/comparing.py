@@ -27,6 +27,11 @@ _STEPS_TO_CHECK = 200
 
 
 def play(policies: Mapping[str, Members], options: EvaluateOptions, info_keys: InfoKeys) -> Comparison:
+    agents = [member.agent for members in policies.values() for member in members.agents.values()]
+    each_limits = [getattr(agent, "limits", None) or {} for agent in agents]
+    # The loosest, so that a breach is one by any agent's standard.
+    limits = {cost: max(each[cost] for each in each_limits if cost in each) for own in each_limits for cost in own}
+    info_keys = {**info_keys, **dict.fromkeys(limits, "sum")}
     if clashes := info_keys.keys() & {*ESTIMATE_KEYS, *OUTCOME_KEYS}:
         raise ValueError(f"Expected `info_keys` to list names that no other log has. Received: {clashes}.")
     _require_same_players(policies)
@@ -36,6 +41,7 @@ def play(policies: Mapping[str, Members], options: EvaluateOptions, info_keys: I
     with options.open(policies[steadiest].spaces()) as pool:
         if pool.versus is not None and isinstance(pool.versus.opponent, SelfPlay):
             raise ValueError('With `SelfPlay`, each policy would meet another opponent. Pass `Versus(game, "random")`.')
+        pool.choose_from = policies[steadiest].choose_from()
         for name, members in policies.items():
             with _blaming(name):
                 scorer = Scorer(pool, members, options, info_keys, "this environment")
@@ -54,7 +60,8 @@ def play(policies: Mapping[str, Members], options: EvaluateOptions, info_keys: I
                     repeats = all(_start_of_episode(scorer, seed + later, 0) == first for later in (1, 2, 3))
             logs = summarize(episodes, info_keys, scorer.keys)
             kept = {key: logs[key] for key in ("episode_length", *OUTCOME_KEYS, *info_keys) if key in logs}
-            outcomes[name] = Played(returns_by_seed(episodes), kept)
+            costs = {cost: np.array([each.figures.get(cost, (0, 1))[0] for each in episodes]) for cost in limits}
+            outcomes[name] = Played(returns_by_seed(episodes), kept, costs)
     is_steady = not any(
         np.ptp(outcomes[name].returns) for name in policies if policies[name].scripts != {ALONE: RANDOM}
     )
@@ -63,18 +70,19 @@ def play(policies: Mapping[str, Members], options: EvaluateOptions, info_keys: I
             "Every seed gave the same episode, so these figures are exact for that one, and say nothing of any other. "
             "If episodes should differ, the environment ignores its seeds."
         )
-    return Comparison(outcomes, notes)
+    return Comparison(outcomes, notes, limits=limits)
 
 
 def estimate(policies: Mapping[str, Members], dataset: Dataset, seed: int) -> Comparison:
     outcomes: dict[str, Estimate | Uncovered] = {}
     notes, of_rules = [], None
+    choose_from = next((key for each in policies.values() if (key := each.choose_from()) is not None), None)
     for name, members in policies.items():
         with _blaming(name):
             if members.agents:
                 evaluation = LoggedEvaluation(members.alone().build_for_dataset(dataset), dataset)
             else:
-                evaluation = of_rules = of_rules or LoggedEvaluation(None, dataset)
+                evaluation = of_rules = of_rules or LoggedEvaluation(None, dataset, choose_from)
             try:
                 outcomes[name] = _estimate(evaluation, members, seed)
             except NotCovered as error:

@@ -108,7 +108,13 @@ def _met_itself(parts: Parts) -> bool:
 
 def _learner(name: str, parts: Parts, run: Run) -> Learner:
     actions = parts.spec.actions
-    return Learner(name, actions.sizes, actions.width - sum(actions.sizes), values=_values(name, parts, run))
+    return Learner(
+        name,
+        actions.sizes,
+        actions.width - sum(actions.sizes),
+        values=_values(name, parts, run),
+        has_limits=bool(getattr(parts.learner.agent, "limits", None)),
+    )
 
 
 def _values(name: str, parts: Parts, run: Run) -> Interval | None:

@@ -31,12 +31,15 @@ _MOST_COMBINATIONS = 1024
 class LoggedEvaluation:
     """Estimates returns from one dataset: an agent's, with whatever weights it has at the time, or else those of rules.
 
+    Args:
+        choose_from: For rules, as an agent has it.
+
     Attributes:
         logged: The episodes' own returns.
     """
 
-    def __init__(self, parts: Parts | None, dataset: Dataset) -> None:
-        own = Spec(dataset.observation_space, dataset.action_space)
+    def __init__(self, parts: Parts | None, dataset: Dataset, choose_from: str | int | None = None) -> None:
+        own = Spec(dataset.observation_space, dataset.action_space, choose_from=choose_from)
         any_agent: Any = types.SimpleNamespace(use_action_mask="auto")
         spec, masking = (own, Masking(own, any_agent)) if parts is None else (parts.spec, parts.masking)
         self._parts, self._spec, actions = parts, spec, spec.actions
@@ -58,7 +61,8 @@ class LoggedEvaluation:
             propensity = propensity * np.prod(np.ptp(actions.decode(np.outer([0, 1], np.ones(actions.width))), axis=0))
         # By the logs' own columns, which may say more about the past policy than the agent's do.
         seen = own.convert(dataset.steps_for(own)["observation"], None, len(dataset))
-        choices, mask = math.prod(actions.sizes) if actions.sizes else 0, steps.observation.mask
+        mask = spec.legal(steps.observation)
+        choices = mask.shape[1] if mask is not None else math.prod(actions.sizes) if actions.sizes else 0
         features, action = _features(own.observations, seen), self._flat(steps.action)
         self._logged = LoggedSteps(features, action, steps.reward, steps.ended, choices, propensity, mask)
         self._estimator = Estimator(self._logged)
@@ -86,9 +90,9 @@ class LoggedEvaluation:
         return estimator.judge(self._flat(action))
 
     def of_rule(self, rule: object, rng: np.random.Generator) -> Estimate:
-        observation, choices = self._steps.observation, self._logged.choices
+        observation, choices, mask = self._steps.observation, self._logged.choices, self._logged.mask
         if isinstance(rule, str) and choices:
-            legal = np.ones((observation.size, choices), np.float32) if observation.mask is None else observation.mask
+            legal = np.ones((observation.size, choices), np.float32) if mask is None else mask
             return self._estimator.judge(legal / legal.sum(axis=1, keepdims=True))
         chosen = chooser_for(rule, self._spec, rng).choose(TimeStep.first(observation))
         return self._estimator.judge(self._flat(self._spec.actions.encode(chosen, observation.size)))

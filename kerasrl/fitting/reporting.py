@@ -62,7 +62,8 @@ class Reporter:
         assert parts is not None
         self._members, self._parts, self._history, self._action_names = members, parts, history, action_names
         self._logs, self._inputs = None if history is None else logs_of(history), inputs_of(parts.spec, names)
-        outputs_of(parts.spec, np.zeros((1, *parts.spec.actions.shape), parts.spec.actions.dtype), action_names)
+        action = np.zeros((1, *parts.spec.actions.shape), parts.spec.actions.dtype)
+        outputs_of(parts.spec, action, action_names, parts.spec.example(1, 1))
         self._path = None if path is None else os.fspath(path)
         if self._path is not None:
             if not self._path.lower().endswith((".html", ".htm")):
@@ -77,7 +78,9 @@ class Reporter:
         steps = read_episodes(parts.spec, parts.masking, columns)
         behavior = self._behavior(parts, steps)
         found = self._findings(comparison, behavior)
-        logged = None if dataset is None else outputs_of(parts.spec, steps.action, self._action_names)
+        logged = (
+            None if dataset is None else outputs_of(parts.spec, steps.action, self._action_names, steps.observation)
+        )
         title = f"{type(parts.learner.agent).__name__} on {_name_of(options.env)}"
         text = page.render(title, comparison, found, self._logs, behavior, steps, logged)
         if self._path is not None:
@@ -108,6 +111,7 @@ class Reporter:
             found.append(findings.thin_coverage(ours["coverage"]))
         for name in comparison if not found else ():
             found += findings.no_better(comparison, name) if name != AGENT else []
+        found += [findings.over_limit(comparison, cost) for cost in comparison.breaches(AGENT)]
         if only := behavior.only_action():
             found.append(findings.one_action(*only))
         if self._logs is not None:

@@ -79,6 +79,7 @@ class RulePlaying:
         (own_rng,) = rng.spawn(1)
 
         def ours(spec: Spec) -> Controller:
+            spec = spec.choosing_from(pool.choose_from)
             return Controller(
                 ALONE, spec, chooser_for(self._rule, spec, own_rng, roster is not None), pool.num_envs, True
             )
@@ -87,7 +88,7 @@ class RulePlaying:
             return Collector(pool, Assignment([ours(pool.spec)])), {}
         lineups = [list(map(ours, roster.specs))]
         if self._opponent is not None:
-            spec = require_duel(roster).specs[0]
+            spec = require_duel(roster).specs[0].choosing_from(pool.choose_from)
             duel = [lineups[0][0], Controller("", spec, opponent_for(self._opponent, spec, rng), pool.num_envs, False)]
             lineups = [duel, duel[::-1]]
         return Collector(pool, PlayerAssignment(roster, pool.num_envs, lineups)), {}

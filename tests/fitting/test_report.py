@@ -12,11 +12,12 @@ from gymnasium import spaces
 from pettingzoo.classic import tictactoe_v3
 
 import kerasrl
-from kerasrl.analysis.behavior import Behavior, decision_map, inputs_of
+from kerasrl.analysis.behavior import Behavior, axis_of, decision_map, inputs_of
 from kerasrl.analysis.comparison import Comparison, Played
 from kerasrl.analysis.page import verdict as verdict_of
 from kerasrl.spaces.spec import Spec
 from tests import tensor_toys
+from tests.agents.test_sets import Offers, chooser, stirred
 from tests.fitting.test_compare import built
 from tests.fitting.test_logged_decisions import logs_of, shop
 from tests.tasks import Sign
@@ -47,9 +48,28 @@ def test_the_inputs_that_matter_and_the_decision_by_them():
     behavior = behavior_of(space, lambda seen: (seen["x"][:, 1] > 0.1) & (seen["day"] > 0))
     changes = {each.name: change for each, change in behavior.inputs}
     assert changes == pytest.approx({"x[1]": 0.75 * 0.495, "day": 0.45 * 0.375, "x[0]": 0, "x[2]": 0}, abs=0.04)
-    across, up = (behavior.axis(each, 1) for each, _ in behavior.inputs[:2])
+    across, up = (axis_of(each, 1) for each in behavior.numbers()[:2])
     expected = (np.array(across.labels, float) > 0.1) & (np.array(up.labels, int)[:, None] > 0)
     np.testing.assert_array_equal(decision_map(behavior.outputs[0], across, up, 1), expected)
+
+
+def test_which_number_of_a_sets_items_matters():
+    spec, rng = Spec(Offers.observation_space, spaces.Discrete(6), choose_from="offers"), np.random.default_rng(0)
+    sets = [rng.uniform(1, 100, (count, 2)) for count in rng.integers(0, 7, 300)]
+    seen = spec.convert({"offers": sets, "hour": np.ones((300, 1))}, None, 300)
+
+    def decide(observation, rows=None):
+        return spec.observations.nest(observation.leaves)["offers"]["items"][..., 1].argmax(axis=1)
+
+    behavior = Behavior(spec, seen, decide(seen), decide, inputs_of(spec, {"offers": ["price", "size"]}), None)
+    assert [(each.name, change > 0) for each, change in behavior.inputs] == [("size", 1), ("hour", 0), ("price", 0)]
+    (size, _), chosen = behavior.items()
+    assert len(chosen) == sum(map(len, sets)) and size.values[chosen] == pytest.approx(
+        [s[:, 1].max() for s in sets if len(s)]
+    )
+    assert behavior.numbers()[0].values == pytest.approx(
+        [s[:, 1].max() if len(s) else np.nan for s in sets], nan_ok=True
+    )
 
 
 @pytest.mark.parametrize(("shape", "pixel"), [((16, 8, 3), (..., 3, 6, 0)), ((4, 16, 8), (..., 0, 3, 6))])
@@ -121,6 +141,25 @@ MIXED = spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiBinary(2), spaces
 def test_other_spaces(env, options):
     found = kerasrl.report(built(env(), **options), env(), episodes=6)
     assert len(pictures_of(html.unescape(found._repr_html_()))) >= 3
+
+
+@pytest.mark.long
+def test_sets_in_an_environment_and_in_logs():
+    env = Offers(masks="items")
+    agent = stirred(chooser(kerasrl.PPO, observation_space=env.observation_space, action_space=env.action_space))
+    best = {
+        "best": lambda seen, legal: (
+            np.argmax(seen["offers"][:, 0] * legal[: len(seen["offers"])]) if len(seen["offers"]) else 0
+        )
+    }
+    logs = kerasrl.Dataset(agent.collect(env, 300, deterministic=False, seed=0))
+    for source in (env, logs):
+        found = kerasrl.report(agent, source, baselines=best)
+        assert 'less an episode than "best"' in found.verdict and "Which items does it choose?" in found._repr_html_()
+    plain = Offers(6, 6)
+    assert "mean offers[" in str(
+        pictures_of(html.unescape(kerasrl.report(built(plain), plain, episodes=5)._repr_html_()))
+    )
 
 
 @pytest.mark.parametrize(
