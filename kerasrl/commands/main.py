@@ -29,6 +29,7 @@ _TRAIN_FLAGS = {
     "seeds": "how many, from 0, or a list such as [7,8]; by default 1",
     "out": "the folder; by default runs/AGENT-ENV",
     "jobs": "seeds that train at once, by default 1; for auto, candidates that do",
+    "baseline": "a rule for the report to compare with, as module:function",
     **_SHARED_FLAGS,
 }
 

@@ -114,10 +114,11 @@ class Experiment:
     seeds: list[int]
     out: Path
     jobs: int | None
+    baseline: object = None
 
 
 RUN_KEYS = [entry.name for entry in dataclasses.fields(Run) if entry.name != "arguments"]
-OWN_KEYS = [*RUN_KEYS, "seeds", "out", "jobs"]
+OWN_KEYS = [*RUN_KEYS, "seeds", "out", "jobs", "baseline"]
 # A search decides these itself.
 _NOT_FOR_AUTO = ["preset", "steps", "epochs", "steps_per_epoch", "num_envs", "workers", "validation_episodes"]
 _NOT_FOR_AUTO += ["stop_at", "info_keys"]
@@ -217,7 +218,8 @@ def make_experiment(values: Mapping[str, Any]) -> Experiment:
     out = Path(_text("out", values.get("out", f"runs/{name}"))).expanduser()
     if "://" in values.get("out", ""):
         raise ValueError(f"Expected `out` to be a local folder. Received: {values['out']}.")
-    return Experiment(run, _seeds(values.get("seeds", 1)), out, _count("jobs", values.get("jobs")))
+    jobs = _count("jobs", values.get("jobs"))
+    return Experiment(run, _seeds(values.get("seeds", 1)), out, jobs, values.get("baseline"))
 
 
 def _refuse_unknown(values: Mapping[str, Any], arguments: Iterable[str], owner: str) -> None:

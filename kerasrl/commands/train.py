@@ -14,15 +14,16 @@ from kerasrl._plotting import plot_history
 from kerasrl._statistics import mean_and_interval
 from kerasrl.commands.auto import search_seed
 from kerasrl.commands.folder import SeedFolder, read_json, write_table, write_text
+from kerasrl.commands.report import read_baselines, write_report
 from kerasrl.commands.settings import AUTO, Experiment
 from kerasrl.saving import staging
 
 Result = Mapping[str, float]
-_SUMMARIES = ("scores.csv", "curves.png")
+_SUMMARIES = ("scores.csv", "curves.png", "report.html")
 
 
 def train(experiment: Experiment) -> list[Result]:
-    out = experiment.out
+    out, baselines = experiment.out, read_baselines(experiment.baseline)
     folders = {seed: SeedFolder(out / f"seed-{seed}") for seed in experiment.seeds}
     with _alone_in(out):
         _refuse_other_runs(experiment)
@@ -45,6 +46,7 @@ def train(experiment: Experiment) -> list[Result]:
             print(f"Each seed's agent is in {folders[experiment.seeds[0]].best} and so on, with its export beside it.")
         else:
             _plot(f"{experiment.run.agent} on {experiment.run.env}", list(folders.values()), out / "curves.png")
+        write_report(experiment.run, list(folders.values()), results, baselines, out / "report.html")
     return results
 
 
