@@ -50,7 +50,9 @@ class SharedJit:
                 program = self._compile(closed.jaxpr)
             else:
                 program = shared(identity, lambda: self._compile(closed.jaxpr))
-            self._traces[key] = program, list(map(jax.numpy.asarray, closed.consts)), jax.tree.structure(shapes)
+            # Copies, so that a NumPy array counts as it was in the trace.
+            captured = [each if isinstance(each, jax.Array) else jax.numpy.array(each) for each in closed.consts]
+            self._traces[key] = program, captured, jax.tree.structure(shapes)
         return self._traces[key]
 
     def _compile(self, jaxpr: Any) -> Callable[..., Sequence[Any]]:
