@@ -61,8 +61,8 @@ def search(
     ```
 
     Args:
-        env: As in `fit`. An environment that is already made is copied. Of a `Dataset`, 15% of the episodes are held
-            out to choose the winner, and 15% to score it.
+        env: As in `fit`. An environment that is already made is copied, which Gymnasium's MuJoCo and Box2D ones do
+            not allow. Of a `Dataset`, 15% of the episodes are held out to choose the winner, and 15% to score it.
         minutes: For the whole call. It takes longer only if no candidate has a score by then.
         validation_env: An environment or a `Dataset` on which to choose and to score, in place of `env`.
         jobs: Processes that train at once. By default one for each core, up to 16.
@@ -76,8 +76,10 @@ def search(
     seed, cores = _checks.integer(0, 2**31)("seed", seed), _cores()
     jobs = min(cores, _MOST_DEFAULT_JOBS) if jobs is None else _checks.integer(1, 1024)("jobs", jobs)
     verbose = check_verbose("verbose", verbose)
+    if arguments.get("limits"):
+        raise ValueError("`search` ranks by the return alone, so it cannot keep `limits`. Pass them to `kerasrl.PPO`.")
     task = Task.of(env, validation_env, _checks.optional(_checks.count)("max_episode_steps", max_episode_steps), seed)
-    traits, step_seconds = task.probe(seconds)
+    traits, step_seconds = task.probe(seconds, arguments)
     fixed = FixedArguments(arguments)
     suited = _able(candidates.choose(traits, arguments, task.training.takes_copies), fixed)
     # The episodes that choose, and those that score, are far apart.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,8 @@ import keras
 import numpy as np
 
 from kerasrl._statistics import mean_and_interval
+from kerasrl.acting.collector import Episode
 from kerasrl.agents.agent import Agent
-from kerasrl.agents.ppo import PPO
 from kerasrl.envs.environment import is_instance, layers, vector_size
 from kerasrl.envs.games.versus import SelfPlay, Versus
 from kerasrl.envs.global_seeds import own_global_randomness
@@ -23,12 +23,15 @@ from kerasrl.envs.leases import close_unleased
 from kerasrl.envs.tensor_env import is_tensor_env
 from kerasrl.envs.worker_group import maker_of
 from kerasrl.experience.datasets import Dataset
+from kerasrl.fitting.parts import ALONE, Members
+from kerasrl.fitting.scoring import EvaluateOptions, Scorer
+from kerasrl.learning.clock import Clock
 
 _FEWEST_EPISODES, MOST_EPISODES = 3, 10_000
 _TENSOR_EPISODES = 256
-_PROBE_SECONDS = 0.5
+_PROBE_SECONDS, _FEWEST_STEPS = 0.5, 3
 # Steps are costly if the whole search could make fewer than this on one core.
-_FEW_STEPS = 100_000
+_FEW_STEPS = 30_000
 _LONG_EPISODE = 500
 
 
@@ -83,7 +86,9 @@ class Source:
         if isinstance(self.data, Dataset):
             return [agent.evaluate(self.data, verbose=0)["episode_return"]]
         player = _Returns(np.inf if self.episodes else seconds)
-        self.play(agent, self.episodes or most, seed, player)
+        options: dict[str, Any] = {"max_episode_steps": self.max_episode_steps, "callbacks": [player], "verbose": 0}
+        with own_global_randomness(seed), contextlib.suppress(_Enough):
+            agent.evaluate(self.data, self.episodes or most, seed=seed, **options)
         return player.returns
 
     def score(self, agent: Agent, seed: int, seconds: float) -> dict[str, float]:
@@ -92,11 +97,6 @@ class Source:
         returns = self.returns(agent, seed, seconds, MOST_EPISODES)
         keys = ("episode_return", "episode_return_low", "episode_return_high")
         return dict(zip(keys, map(float, mean_and_interval(returns)))) | {"episodes": len(returns)}
-
-    def play(self, agent: Agent, episodes: int, seed: int, callback: object, deterministic: bool = True) -> None:
-        options: dict[str, Any] = {"max_episode_steps": self.max_episode_steps, "deterministic": deterministic}
-        with own_global_randomness(seed), contextlib.suppress(_Enough):
-            agent.evaluate(self.data, episodes, seed=seed, callbacks=[callback], verbose=0, **options)
 
 
 @dataclass
@@ -124,23 +124,28 @@ class Task:
             )
         return cls(training, judge, judge)
 
-    def probe(self, seconds: float) -> tuple[set[str], float]:
-        """The traits of `candidates.toml`, for a search of this length, and the seconds that a step takes."""
-        if isinstance(logs := self.training.data, Dataset):
-            return {"logs", *_action_traits(logs.action_space)}, 0.0
-        agent, steps = PPO(seed=0), _Steps()
-        self.training.play(agent, self.training.episodes or MOST_EPISODES, 0, steps, deterministic=False)
-        if self.validation is self.training and steps.is_zero_sum():
+    def probe(self, seconds: float, arguments: Mapping[str, Any]) -> tuple[set[str], float]:
+        """From random play: the traits of `candidates.toml` for a search so long, and the seconds that a step takes."""
+        if isinstance(data := self.training.data, Dataset):
+            return {"logs", *_action_traits(data.action_space)}, 0.0
+        episodes, limit = self.training.episodes or MOST_EPISODES, self.training.max_episode_steps
+        env: Any = data
+        env = Versus(env().game, "random") if self.training.is_self_play else env
+        options, steps, played = EvaluateOptions(env, episodes, max_episode_steps=limit), _Steps(), list[Episode]()
+        with options.open((arguments.get("observation_space"), arguments.get("action_space"))) as pool:
+            pool.choose_from = arguments.get("choose_from")
+            scorer = Scorer(pool, Members({}, {ALONE: "random"}, Clock(0, dict)), options, {}, "this environment")
+            with own_global_randomness(0), contextlib.suppress(_Enough):
+                played.extend(scorer.play(0, [steps]))
+        if self.validation is self.training and pool.versus is None and _is_zero_sum(played):
             raise ValueError(
                 "One player's gain is another's loss here, so the mean return cannot tell candidates apart. Pass "
                 '`validation_env=kerasrl.envs.Versus(game, "random")`, or another fixed opponent.'
             )
-        cost = steps.seconds / max(steps.count - 1, 1)
-        traits = {"costly" if cost * _FEW_STEPS > seconds else "cheap", *_action_traits(agent.action_space)}
-        longest = max(steps.lengths, default=_LONG_EPISODE)
-        return traits | {
-            trait for trait, least in (("sequential", 2), ("long", _LONG_EPISODE)) if longest >= least
-        }, cost
+        cost, longest = steps.seconds(), max((episode.length for episode in played), default=_LONG_EPISODE)
+        traits = {"costly" if cost * _FEW_STEPS > seconds else "cheap", *_action_traits(pool.spec.actions.space)}
+        traits |= {trait for trait, least in (("sequential", 2), ("long", _LONG_EPISODE)) if longest >= least}
+        return traits, cost
 
 
 def pickled(name: str, value: object) -> bytes:
@@ -174,25 +179,22 @@ class _Returns(keras.callbacks.Callback):
             raise _Enough
 
 
-class _Steps(keras.callbacks.Callback):
-    """Times the steps after the first."""
+class _Steps:
+    """A step hook that times the steps, and ends the probe."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.count, self.seconds, self._began = 0, 0.0, np.inf
-        self.lengths: list[int] = []
-        self._players: list[list[float]] = []
+        self._times: list[float] = []
 
-    def on_env_step(self, step: int, logs: object = None) -> None:
-        self._began = min(self._began, now := time.monotonic())
-        self.count, self.seconds = self.count + 1, now - self._began
-        if self.seconds > _PROBE_SECONDS:
+    def __call__(self, step: int, logs: object) -> None:
+        self._times.append(time.monotonic())
+        if len(self._times) > _FEWEST_STEPS and self._times[-1] - self._times[0] > _PROBE_SECONDS:
             raise _Enough
 
-    def on_episode_end(self, episode: int, logs: Any = None) -> None:
-        self.lengths.append(logs["episode_length"])
-        if len(returns := logs.get("player_returns", ())) > 1:
-            self._players.append(list(returns.values()))
+    def seconds(self) -> float:
+        """Without the longest gap, in which something may have compiled."""
+        return float(np.sort(np.diff(self._times))[:-1].mean())
 
-    def is_zero_sum(self) -> bool:
-        return any(map(any, self._players)) and all(abs(sum(game)) <= 1e-6 * max(game) for game in self._players)
+
+def _is_zero_sum(played: Sequence[Episode]) -> bool:
+    games = [list(episode.players.values()) for episode in played if episode.players]
+    return any(map(any, games)) and all(abs(sum(game)) <= 1e-6 * max(game) for game in games)

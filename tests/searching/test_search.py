@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gymnasium import spaces
+from pettingzoo.classic import tictactoe_v3
 
 import kerasrl
 from kerasrl.commands import main as command_line
@@ -110,14 +111,19 @@ def test_episodes_follow_their_seeds_however_many_the_time_allows():
     ],
 )
 def test_traits(env, seconds, traits):
-    assert Task.of(env, None, None, 0).probe(seconds)[0] == traits
+    assert Task.of(env, None, None, 0).probe(seconds, {})[0] == traits
+
+
+def test_self_play_is_judged_against_a_fixed_opponent():
+    games = [kerasrl.envs.Versus(tictactoe_v3.env, opponent) for opponent in (kerasrl.SelfPlay(), "random")]
+    assert Task.of(*games, None, 0).probe(1e6, {})[0] == {"cheap", "discrete", "sequential"}
 
 
 def test_logs_are_split_in_three():
     table = {"x": np.arange(100.0), "a": ["p", "q"] * 50, "r": np.ones(100)}
     task = Task.of(kerasrl.Dataset.from_table(table, observation="x", action="a", reward="r"), None, None, 0)
     assert [len(source.data) for source in (task.training, task.validation, task.test)] == [70, 15, 15]
-    assert task.probe(60)[0] == {"logs", "discrete"}
+    assert task.probe(60, {})[0] == {"logs", "discrete"}
 
 
 @pytest.mark.parametrize("kind", ["cheap", "costly", "logs"])
@@ -147,6 +153,9 @@ def test_fixed_arguments_narrow_the_candidates():
         (Steady, {"clip_range": 0.1, "dueling": True}, "takes all of these"),
         (Steady, {"minutes": 0}, "`minutes`"),
         (Steady, {"jobs": 0}, "`jobs`"),
+        (Steady, {"limits": {"cost": 1}}, "cannot keep `limits`"),
+        (tictactoe_v3.env, {}, "another's loss"),
+        (kerasrl.envs.Versus(tictactoe_v3.env, kerasrl.SelfPlay()), {}, "own copies"),
         (None, {}, "Expected `env`"),
         (lambda lock=threading.Lock(): Steady(), {}, "cannot be sent"),  # noqa: B008
         (type("Edited", (Steady, gymnasium.utils.EzPickle), {})(), {}, "would lose any edits"),
