@@ -15,6 +15,7 @@ from kerasrl.acting.policy import Policy
 from kerasrl.envs.tensor.simulator import Episodes, Simulator, where_rows
 from kerasrl.experience.trajectory import Trajectory
 from kerasrl.ops import Categorical
+from kerasrl.spaces.extras import EPISODE_COSTS, EPISODE_ENDS
 from kerasrl.spaces.observations import Leaf, Observation
 
 
@@ -24,6 +25,7 @@ class Streams(NamedTuple):
     Attributes:
         state, drift: The policy's recurrent state or None, and its correlated noise.
         total, discounted: The episode's return so far. The second is for the reward scaler.
+        costs: Likewise, a column for each cost that has a limit, or else None.
     """
 
     episodes: Episodes
@@ -31,6 +33,7 @@ class Streams(NamedTuple):
     drift: Tensor
     total: Tensor
     discounted: Tensor
+    costs: Tensor | None
 
 
 class Figures(NamedTuple):
@@ -85,7 +88,8 @@ class TensorCollector:
                 raise ValueError(f"{each.label} has {slots} slots to choose from. Make the action Discrete({slots}).")
         state = self._policy.first_state().repeat(size, axis=0) if self._policy.spec.state_size else None
         drift = np.zeros((size, self._actions.noise_width), np.float32)
-        return Streams(episodes, state, drift, np.zeros(size, np.float32), np.zeros(size, np.float32))
+        costs = np.zeros((size, len(spec.extras.costs)), np.float32) if spec.extras.costs else None
+        return Streams(episodes, state, drift, np.zeros(size, np.float32), np.zeros(size, np.float32), costs)
 
     def collect(
         self, streams: Streams, noise: Tensor, warming_up: Tensor
@@ -113,8 +117,13 @@ class TensorCollector:
             now.episodes, self._actions.decode(action, ops)
         )
         if missing := [name for name in self._extras if name not in info]:
-            raise ValueError(f'`extras` names "{missing[0]}", but the info from `step` has only {list(info)}.')
+            source = policy.spec.extras.source_of(missing[0])
+            raise ValueError(f'`{source}` names "{missing[0]}", but the info from `step` has only {list(info)}.')
         extras = {name: self._simulator.convert(leaf, info[name]) for name, leaf in self._extras.items()}
+        if (costs := now.costs) is not None:
+            costs += ops.stack([ops.cast(extras[name], "float32") for name in policy.spec.extras.costs], axis=1)
+            extras |= {EPISODE_COSTS: costs, EPISODE_ENDS: ended}
+            costs = where_rows(ended, 0.0, costs)
         state = policy.states.after(state, action, ops, reward)
         step = Trajectory(
             observation, action, reward, following, terminated, ended, None, None, extras, now.state, state, log_prob
@@ -126,7 +135,7 @@ class TensorCollector:
             state = where_rows(ended, policy.initial_state(self._simulator.size), state)
         if self._correlation:
             drift = where_rows(ended, 0.0, drift)
-        later = Streams(episodes, state, drift, ops.where(ended, 0.0, total), ops.where(ended, 0.0, discounted))
+        later = Streams(episodes, state, drift, ops.where(ended, 0.0, total), ops.where(ended, 0.0, discounted), costs)
         return later, (step, discounted, figures)
 
     def _random(self, noise: Tensor, mask: Tensor | None) -> Tensor:

@@ -292,7 +292,7 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
             are an episode.
         """
         options = EvaluateOptions(env, episodes, deterministic, seed, max_episode_steps, num_envs, workers)
-        return collect(self._as_members(), options, info_keys, list(self.extras or ()))
+        return collect(self._as_members(), options, info_keys, list(self._extra_spaces()))
 
     def act(
         self, observation: Nest, *, deterministic: bool = True, action_mask: object = None, reward: float | None = None
@@ -327,7 +327,7 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
             extras: A value for each of the agent's `extras`. The step's whole `info` will do.
         """
         parts = self._own_loop_parts()
-        if extras and not self.extras:
+        if extras and not parts.spec.extras.leaves:
             raise ValueError("This agent stores no `extras`. Declare them in its constructor, with their spaces.")
         columns = {**(extras or {}), "observation": observation, "action": action, "reward": reward}
         columns |= {"next_observation": next_observation, "terminated": terminated, "truncated": truncated}

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, cast
 
+import gymnasium
 import keras
 import numpy as np
 
@@ -67,7 +68,14 @@ class Building(Saveable):
     def _has_central_critic(self) -> bool:
         return False
 
-    def _build_recurrence(self) -> None:
+    def _limited(self) -> list[str]:
+        """The entries of `info` that have limits."""
+        return []
+
+    def _extra_spaces(self) -> Mapping[str, gymnasium.Space]:
+        return self.extras or {}
+
+    def _build_first_layers(self) -> None:
         """Makes what comes before the algorithm's own networks."""
 
     def _sequence_length(self) -> int:
@@ -144,7 +152,7 @@ class Building(Saveable):
     def _build_layers(self, spec: Spec) -> None:
         """Keras names a file's groups by the order of these, so that order is part of the format."""
         central = {} if spec.central is None else dict.fromkeys((CENTRAL, NEXT_CENTRAL), spec.central)
-        self._spec, spec.extras = spec, Extras({**(self.extras or {}), **central})
+        self._spec, spec.extras = spec, Extras({**self._extra_spaces(), **central}, self._limited())
         spec.max_items = self.max_items or spec.max_items
         self.observation_space, self.action_space = spec.observations.space, spec.actions.space
         with self._compiler.devices.scope():
@@ -266,7 +274,7 @@ class Building(Saveable):
         )
         rng, among = self._clock.network_rng(), self._spec.actions.among
         self._factory = NetworkFactory(self._coder, encoder, self._given.arguments, shape, rng, among)
-        self._build_recurrence()
+        self._build_first_layers()
         self.build_networks()
         self.encoder = self._factory.encoder
 

@@ -204,7 +204,7 @@ class OffPolicyAgent(Agent):
                 "`gymnasium.wrappers.FrameStackObservation` does."
             )
 
-    def _build_recurrence(self) -> None:
+    def _build_first_layers(self) -> None:
         self._check_recurrence()
         if self.recurrent_units:
             self.recurrent_network = RecurrentEncoder(self._factory, self.recurrent_units, self.sequence_length)

@@ -1,5 +1,6 @@
 """The family of agents that learn from their latest rollout and then discard it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -9,9 +10,10 @@ from keras import ops
 from kerasrl import _checks
 from kerasrl._schedules import Schedule
 from kerasrl._types import Batch, Logs, Nest, Tensor
-from kerasrl.acting.policy import Policy
+from kerasrl.acting.policy import Policy, Query
 from kerasrl.agents.agent import Agent, takes, without_none
 from kerasrl.agents.settings import Scheduled, Setting, refuse_beside, takes_every_setting
+from kerasrl.learning.limits import Prices, check_limits, cost_spaces
 from kerasrl.learning.optimizers import Plan
 from kerasrl.learning.rollouts import RolloutMemory
 from kerasrl.learning.unrolling import OverTime, scan_states
@@ -21,6 +23,17 @@ from kerasrl.networks.central import CentralCritic
 from kerasrl.ops import Categorical, Distribution, Joint, Normal, generalized_advantages
 from kerasrl.spaces.extras import CENTRAL
 from kerasrl.spaces.item_actions import check_choose_from
+from kerasrl.spaces.observations import Observation
+
+
+class _Limits(Setting):
+    """On a built agent their numbers can change, and their names cannot."""
+
+    def __set__(self, agent: keras.Model, value: Any) -> None:
+        if agent.built and list(self._check(self._name, value) or ()) != list(agent.limits or ()):
+            raise ValueError("The names in `limits` cannot change once the agent is built. Make a new agent.")
+        super().__set__(agent, value)
+        vars(agent)["_assignments"].note(self._name, shapes_networks=not agent.built)
 
 
 class OnPolicyAgent(Agent):
@@ -38,7 +51,9 @@ class OnPolicyAgent(Agent):
         central_critic: In a game, lets the critic also see its `state()`, or else all players' observations.
         choose_from: The key of a `Sequence` in the observation, or True for its only one. The Discrete action is then
             the index of an item, and one network scores them all. `actor` gives a logit for each.
-        gae_lambda: 0 is one-step TD, and 1 is the whole return.
+        limits: Such as `{"cost": 25}`, which keeps the mean of an episode's sum of `info["cost"]` at or under 25. The
+            agent learns a price for each cost, and `data["reward"]` and `value` are net of those.
+        gae_lambda: 0 is one-step TD, and 1 is the whole return. With `limits`, PPO's is 0.8 by default.
         entropy_weight: The bonus for an undecided policy. A number or a schedule.
         critic_weight: The critic's share of the loss.
 
@@ -55,6 +70,7 @@ class OnPolicyAgent(Agent):
     sequence_length = Setting(_checks.optional(_checks.length), fixed=True)
     central_critic = Setting(_checks.flag, fixed=True)
     choose_from = Setting(_checks.optional(check_choose_from), fixed=True)
+    limits = _Limits(_checks.optional(check_limits))
     gae_lambda = Setting(_checks.fraction)
     entropy_weight = Scheduled(_checks.non_negative)
     critic_weight = Setting(_checks.non_negative)
@@ -70,6 +86,7 @@ class OnPolicyAgent(Agent):
         sequence_length: int | None = None,
         central_critic: bool = False,
         choose_from: str | int | None = None,
+        limits: Mapping[str, float] | None = None,
         gae_lambda: float = 0.95,
         entropy_weight: Schedule = 0.0,
         critic_weight: float = 0.5,
@@ -79,12 +96,13 @@ class OnPolicyAgent(Agent):
         for name, model in (("actor", actor), ("critic", critic), ("network", network)):
             self.accept_network(name, model)
         self.recurrent_units, self.central_critic, self.gae_lambda = recurrent_units, central_critic, gae_lambda
-        self.sequence_length, self.choose_from = sequence_length, choose_from
+        self.sequence_length, self.choose_from, self.limits = sequence_length, choose_from, limits
         if sequence_length is not None and self.learns_from_unrolls:
             raise ValueError(f"{type(self).__name__} learns through whole unrolls. Set `unroll_length` instead.")
         if sequence_length is not None and not (recurrent_units or self._has_own_steps()):
             raise ValueError("`sequence_length` applies to recurrent agents. Pass `recurrent_units` too.")
         self._central: CentralCritic | None = None
+        self._prices: Prices | None = None
         self.entropy_weight, self.critic_weight = entropy_weight, critic_weight
         self._actor_critic = ActorCritic(lambda: Models(self.actor, self.critic, self.network), self._given)
         shaping = {"encoder": self.encoder, "hidden_units": self.hidden_units}
@@ -174,6 +192,9 @@ class OnPolicyAgent(Agent):
         )
         return {**data, "advantage": advantage, "return": advantage + data["value"]}
 
+    def status_logs(self) -> dict[str, float]:
+        return {} if self._prices is None else self._prices.logs()
+
     def plan_minibatches(self, samples: int, steps_per_sample: int) -> tuple[int, int]:
         """How many passes to make over a rollout of so many steps or sequences, and in how many batches each."""
         return 1, 1
@@ -226,6 +247,27 @@ class OnPolicyAgent(Agent):
             policy, rows = self.unroll(data, state)[0], scan_states(self, data, state if reads_state else None)
         return policy, ops.reshape(self.value_step(*rows.arguments, **rows.keywords), (-1, time))
 
+    def _query(self, name: str) -> Query:
+        query = super()._query(name)
+        return self._net_value if name == "value" and self._prices is not None and self.normalize_rewards else query
+
+    def _net_value(self, observation: Observation, state: Tensor | None) -> Tensor:
+        assert self._prices is not None
+        return self._prices.in_reward_units(self._built_parts().policy.state_value(observation, state))
+
+    def _limited(self) -> list[str]:
+        return list(self.limits or ())
+
+    def _extra_spaces(self) -> Mapping[str, spaces.Space]:
+        given = super()._extra_spaces()
+        if wide := [name for name in self._limited() if name in given and given[name].shape != ()]:
+            raise ValueError(f'`limits` needs one number in info["{wide[0]}"], and `extras` declares {given[wide[0]]}.')
+        return {**cost_spaces(self.limits or {}), **given}
+
+    def _build_first_layers(self) -> None:
+        if self.limits:
+            self._prices = Prices(self._limited())
+
     def _has_central_critic(self) -> bool:
         return bool(self.central_critic)
 
@@ -236,4 +278,4 @@ class OnPolicyAgent(Agent):
         if self.central_critic and self._central is None:
             raise ValueError("`central_critic` needs `build_networks` to call `super().build_networks()`.")
         self._actor_critic.central = self._central
-        return RolloutMemory(self, training, self._actor_critic, policy.state_values)
+        return RolloutMemory(self, training, self._actor_critic, policy.state_values, self._prices)

@@ -50,7 +50,9 @@ class PPO(OnPolicyAgent):
         target_kl: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{"rollout_steps": 2048, **kwargs})
+        # A policy must hold still to stay near a limit, and shorter traces make its gradient less noisy.
+        steadier = {"gae_lambda": 0.8} if kwargs.get("limits") else {}
+        super().__init__(**{"rollout_steps": 2048, **steadier, **kwargs})
         self.batch_size, self.update_epochs = batch_size, update_epochs
         self.clip_range, self.target_kl = clip_range, target_kl
 

@@ -10,7 +10,7 @@ from kerasrl import _checks
 from kerasrl.acting.collector import Episode
 from kerasrl.envs.infos import REDUCTIONS, InfoKeys
 from kerasrl.fitting.loops import Cycle
-from kerasrl.fitting.parts import log_name
+from kerasrl.fitting.parts import Members, Parts, log_name
 from kerasrl.learning.clock import Clock
 from kerasrl.learning.updates import Report
 
@@ -27,6 +27,20 @@ def check_info_keys(info_keys: str | Iterable[str]) -> InfoKeys:
     if not isinstance(info_keys, Mapping):
         return dict.fromkeys(names, "last")
     return {key: _checks.one_of(*REDUCTIONS)(f'info_keys["{key}"]', info_keys[key]) for key in names}
+
+
+def with_costs(info_keys: str | Iterable[str], members: Members) -> InfoKeys:
+    """A cost that has a limit is always logged, as its episode's sum."""
+    given, costs = check_info_keys(info_keys), check_info_keys(members.costs())
+    if clashes := [name for name in costs if isinstance(info_keys, Mapping) and given.get(name, "sum") != "sum"]:
+        raise ValueError(f'"{clashes[0]}" has a limit, so its log is its sum. Leave it out of `info_keys`.')
+    return {**given, **costs}
+
+
+def warn_of_breaches(members: Mapping[str, Parts]) -> None:
+    for name, parts in members.items():
+        for breach in parts.memory.breaches() if parts.learner.agent.trainable else ():
+            warnings.warn(f"{name}: {breach}" if name else breach, stacklevel=3)
 
 
 def warn_of_missing(key: str) -> None:

@@ -79,6 +79,10 @@ class Members(NamedTuple):
         agent = self.agents[ALONE].agent if ALONE in self.agents else None
         return (None, None) if agent is None else (agent.observation_space, agent.action_space)
 
+    def costs(self) -> dict[str, str]:
+        """What the agents have limits on, as `info_keys`."""
+        return {name: "sum" for member in self.agents.values() for name in getattr(member.agent, "limits", None) or ()}
+
     def choose_from(self) -> str | int | None:
         return getattr(self.agents[ALONE].agent, "choose_from", None) if ALONE in self.agents else None
 

@@ -68,6 +68,7 @@ class OnPolicyAlgorithm(Algorithm, Protocol):
     unroll_length: int
     actor_timeout: float
     sequence_length: int | None
+    limits: dict[str, float]
 
     def prepare_rollout(self, data: Batch) -> Batch: ...
 

@@ -27,6 +27,10 @@ class Memory(Protocol):
     def is_warming_up(self) -> bool:
         """Whether actions should still be random."""
 
+    def breaches(self) -> list[str]:
+        """A sentence for each of the agent's `limits` that its latest steps have not kept."""
+        return []
+
     def is_empty(self) -> bool: ...
 
     def cut(self) -> None:

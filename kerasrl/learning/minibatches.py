@@ -16,6 +16,7 @@ from kerasrl._types import Batch, Nest, Tensor
 from kerasrl.experience.limits import require_rollout_memory
 from kerasrl.experience.trajectory import Trajectory
 from kerasrl.learning.algorithm import OnPolicyAlgorithm
+from kerasrl.learning.limits import Prices
 from kerasrl.learning.unrolling import merge_axes, swap_axes
 from kerasrl.learning.updates import BatchAt, Training
 from kerasrl.networks.actor_critic import ActorCritic
@@ -52,9 +53,15 @@ class Minibatches:
     """
 
     def __init__(
-        self, agent: OnPolicyAlgorithm, training: Training, networks: ActorCritic, shape: tuple[int, ...], steps: int
+        self,
+        agent: OnPolicyAlgorithm,
+        training: Training,
+        networks: ActorCritic,
+        shape: tuple[int, ...],
+        steps: int,
+        prices: Prices | None,
     ) -> None:
-        self._agent, self._networks, self._shape = agent, networks, shape
+        self._agent, self._networks, self._shape, self._prices = agent, networks, shape, prices
         self._scaling, self._states = training.scaling, training.states
         length, width = shape
         require_rollout_memory(training.spec, length * width)
@@ -79,6 +86,10 @@ class Minibatches:
         return ops.reshape(order, (-1, self._batch_size))
 
     def __call__(self, rollout: Rollout) -> BatchAt:
+        if self._prices is not None:
+            rollout = rollout._replace(
+                trajectory=self._prices.charge(rollout.trajectory, self._agent.limits, self.count)
+            )
         steps = keras.tree.map_structure(merge_axes, self._prepare(rollout))
         if self._sequences is not None:
             steps = _take(steps, self._sequences)
@@ -132,14 +143,19 @@ class Minibatches:
         if steps.state is not None:
             # Where a column goes on with another stream, that one takes up its stored state.
             broke = ops.logical_and(broke, ops.equal(steps.stream[1:], steps.stream[:-1]))
+        discount = self._agent.gamma * (1 - ops.cast(steps.terminated, "float32"))
+        if self._prices is not None and self._scaling.scaler is not None:
+            reward = self._prices.standardize(steps, discount)
+        else:
+            reward = self._scaling.scale_rewards(steps.reward)
         grid = {
             **steps.extras,
             **self._states.previous(steps.state),
             "observation": _Raw(steps.observation.leaves),
             "next_observation": _Raw(steps.next_observation.leaves),
             "action": steps.action,
-            "reward": self._scaling.scale_rewards(steps.reward),
-            "discount": self._agent.gamma * (1 - ops.cast(steps.terminated, "float32")),
+            "reward": reward,
+            "discount": discount,
             "weight": ops.cast(steps.valid, "float32"),
             "episode_start": ops.concatenate([ops.zeros_like(steps.ended[:1]), broke]),
             "episode_end": steps.ended,

@@ -8,6 +8,7 @@ import numpy as np
 from kerasrl.experience.limits import require_rollout_memory
 from kerasrl.experience.trajectory import Trajectory, concatenate, end_to_end
 from kerasrl.learning.algorithm import OnPolicyAlgorithm
+from kerasrl.learning.limits import Prices, with_episode_costs
 from kerasrl.learning.memory import Memory
 from kerasrl.learning.minibatches import Minibatches, Rollout, sequence_steps
 from kerasrl.learning.updates import Report, Training, TrainSteps, Updates
@@ -21,6 +22,7 @@ class RolloutMemory(Memory):
 
     Args:
         state_values: The values of observations as arrays, given their recurrent states or None.
+        prices: Of the costs that have limits, if any do.
     """
 
     def __init__(
@@ -29,7 +31,11 @@ class RolloutMemory(Memory):
         training: Training,
         networks: ActorCritic,
         state_values: Callable[[Observation, np.ndarray | None], np.ndarray],
+        prices: Prices | None,
     ) -> None:
+        self._prices = prices
+        # For each cost, its sum so far in each stream whose episode is open.
+        self._open_costs: dict[str, dict[int, float]] = {name: {} for name in training.spec.extras.costs}
         self._agent, self._training, self._networks, self._state_values = agent, training, networks, state_values
         self._clock, self._scaling = training.learner.clock, training.scaling
         self._waiting: list[Trajectory] = []
@@ -50,6 +56,8 @@ class RolloutMemory(Memory):
         if self._networks.central is not None:
             # Unlike the observations' statistics, these play no part in acting.
             self._networks.central.moments.update(trajectory.extras[CENTRAL][trajectory.valid])
+        if self._open_costs:
+            trajectory = with_episode_costs(trajectory, self._open_costs)
         self._waiting.append(trajectory)
         self._waiting_steps += trajectory.reward.size
         if len(trajectory.shape) == 2 or self._waiting_steps >= self._agent.rollout_steps:
@@ -71,13 +79,20 @@ class RolloutMemory(Memory):
         return total
 
     def trace(self, example: Trajectory) -> list[str] | None:
+        if self._open_costs:
+            example = with_episode_costs(example, {name: {} for name in self._open_costs})
         example, minibatches, updates = self._laid_out(example)
         example.ended[:] = False
         return updates.trace(lambda: self._rollout(example, minibatches, np.random.default_rng(0)))
 
     def minibatches(self, shape: tuple[int, ...], length: int) -> Minibatches:
         """`length` is that of the rollout before any padding."""
-        return Minibatches(self._agent, self._training, self._networks, shape, self._sequence_steps(length))
+        return Minibatches(
+            self._agent, self._training, self._networks, shape, self._sequence_steps(length), self._prices
+        )
+
+    def breaches(self) -> list[str]:
+        return [] if self._prices is None else self._prices.breaches(self._agent.limits)
 
     def is_warming_up(self) -> bool:
         return False
@@ -87,6 +102,7 @@ class RolloutMemory(Memory):
 
     def cut(self) -> None:
         self._scaling.cut()
+        self._open_costs = {name: {} for name in self._open_costs}
 
     def get_state(self) -> dict[str, Any]:
         return {}

@@ -1,6 +1,6 @@
 """Entries of each step's `info` that an agent stores beside the reward, such as a cost."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from gymnasium import spaces
@@ -10,6 +10,8 @@ from kerasrl.spaces.observations import BadValue, Leaf
 
 # What a central critic sees before and after a step. It is stored as two more extras.
 CENTRAL, NEXT_CENTRAL = "central_state", "next_central_state"
+# For `limits`: what a step's episode has cost so far, and whether it ends there.
+EPISODE_COSTS, EPISODE_ENDS = "episode_costs", "episode_ends"
 # The keys that batches and logged data have already.
 _TAKEN = {"observation", "action", "action_mask", "reward", "discount", "weight", "index", "terminated", "truncated"}
 _TAKEN |= {"next_observation", "next_action_mask", "log_prob", "value", "next_value", "final_value", "advantage"}
@@ -22,6 +24,8 @@ _TAKEN |= {
     "advantage_stddev",
     CENTRAL,
     NEXT_CENTRAL,
+    EPISODE_COSTS,
+    EPISODE_ENDS,
 }
 
 
@@ -37,10 +41,18 @@ def check_extras(name: str, value: object) -> dict[str, spaces.Space]:
 
 
 class Extras:
-    """Checks such entries as it would observations."""
+    """Checks such entries as it would observations.
 
-    def __init__(self, declared: Mapping[str, spaces.Space]) -> None:
+    Args:
+        costs: Those of them that have `limits`.
+    """
+
+    def __init__(self, declared: Mapping[str, spaces.Space], costs: Iterable[str] = ()) -> None:
+        self.costs = tuple(costs)
         self.leaves = {name: Leaf((), space, label=f'info["{name}"]') for name, space in declared.items()}
+
+    def source_of(self, name: str) -> str:
+        return "limits" if name in self.costs else "extras"
 
     def zeros(self, batch: tuple[int, ...]) -> dict[str, np.ndarray]:
         return {name: np.zeros(batch + leaf.shape, leaf.dtype) for name, leaf in self.leaves.items()}
@@ -50,7 +62,7 @@ class Extras:
         found = {}
         for name, leaf in self.leaves.items():
             if info.get(name) is None:
-                raise BadValue(f"no {leaf.label}", "`extras` names it, so every step must give it.")
+                raise BadValue(f"no {leaf.label}", f"`{self.source_of(name)}` names it, so every step must give it.")
             found[name] = leaf.convert(info[name])[None] if rows is None else leaf.convert(info[name], (rows,))
             leaf.check(found[name])
         return found
