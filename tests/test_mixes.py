@@ -34,7 +34,7 @@ class Walk(gymnasium.Env):
     def step(self, action):
         assert not self.info or action == 0
         self.at += 1
-        return self.observe(), -self.at, False, self.at % 10 == 4, self.info
+        return self.observe(), -self.at, False, self.at % 10 == 4, self.info | {"wear": self.at % 10}
 
     def observe(self):
         seen = {"achieved_goal": np.float32([self.at]), "desired_goal": np.float32([0])}
@@ -57,7 +57,7 @@ class TensorWalk(kerasrl.envs.TensorEnv):
         return 10 * ops.cast(keras.random.randint((batch_size, 1), 1, 9, seed=seed), "float32")
 
     def step(self, at, action, seed):
-        return at + 1, -(at[:, 0] + 1), False, {}
+        return at + 1, -(at[:, 0] + 1), False, {"wear": (at[:, 0] + 1) % 10}
 
     def observe(self, at):
         seen = {"achieved_goal": at, "desired_goal": 0 * at}
@@ -86,7 +86,7 @@ class TwoWalks:
 
 
 def draw(seed):
-    """Each 42 seeds pair each agent with each kind. The second 42 have sets."""
+    """Each 42 seeds pair each agent with each kind. The second 42 have sets, and limits if on-policy."""
     rng, cls, kind = np.random.default_rng(seed), AGENTS[seed % len(AGENTS)], KINDS[seed % len(KINDS)]
     space, (recurrent, masked, prioritized, hindsight, imitates) = action_space_for(cls), rng.random(5) < 0.5
     options = {"recurrent_units": 3} if recurrent else {}
@@ -98,6 +98,8 @@ def draw(seed):
     sets = seed >= 42
     if sets and isinstance(space, spaces.Discrete) and (cls in ON_POLICY or not recurrent) and rng.random() < 0.75:
         options["choose_from"] = "cells"
+    if sets and cls in ON_POLICY:
+        options["limits"] = {"wear": 6}
     # An IMPALA's workers race each other, so it could not resume bit for bit.
     workers = int(kind == "workers" and cls is not kerasrl.IMPALA)
 
@@ -123,7 +125,7 @@ def assert_happened(batch, n_step):
         np.testing.assert_array_equal(cells["items"][..., 0], at * cells["mask"])
 
 
-@pytest.mark.filterwarnings("ignore:The environment is stepped from Python")
+@pytest.mark.filterwarnings("ignore:The environment is stepped from Python", "ignore:The limit of")
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=[pytest.mark.long] * (7 <= seed != 42)) for seed in range(84)]
 )
@@ -131,6 +133,12 @@ def test_a_mix_stores_resumes_and_exports(seed, tmp_path):
     agent, make, where, masked, imitates = draw(seed)
     logs = fit(agent, make, **where)
     assert agent.updates and set(logs["episode_length"]) == {4}
+    if getattr(agent, "limits", None):
+        # Whatever the rollouts cut, the price follows whole episodes.
+        assert set(logs["wear"]) == {10}
+        assert logs["wear_price"][-1] > 0
+        with pytest.warns(UserWarning, match="episodes cost 10[.] "):
+            fit(agent, make, 32, **where)
     if isinstance(agent, kerasrl.OffPolicyAgent):
         assert_happened(agent.replay.get(np.arange(len(agent.replay))), agent.n_step)
     walk = Walk(agent.action_space, masked, sets="cells" in agent.observation_space.spaces)

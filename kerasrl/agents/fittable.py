@@ -11,6 +11,7 @@ from kerasrl.envs.access import Access
 from kerasrl.experience.datasets import Dataset
 from kerasrl.fitting.evaluation import estimate, evaluate
 from kerasrl.fitting.fit import FitOptions, open_fit
+from kerasrl.fitting.logs import warn_of_breaches, with_costs
 from kerasrl.fitting.parts import Members
 from kerasrl.fitting.scoring import EvaluateOptions
 
@@ -87,7 +88,7 @@ class FittableModel(SaveableModel):
             validation_split=validation_split,
             validation_episodes=validation_episodes,
             validation_freq=validation_freq,
-            info_keys=info_keys,
+            info_keys=with_costs(info_keys, self._as_members()),
             callbacks=callbacks,
             initial_epoch=initial_epoch,
             verbose=verbose,
@@ -98,6 +99,7 @@ class FittableModel(SaveableModel):
             opened = open_fit(self, members, options, self._checkpoints, self._access, self.status_logs)
             run, budget = stack.enter_context(opened)
             run.run(budget, options.initial_epoch, options.verbose)
+        warn_of_breaches({name: member.parts for name, member in self._as_members().agents.items() if member.parts})
         return self.history
 
     def evaluate(
@@ -145,6 +147,7 @@ class FittableModel(SaveableModel):
         if confidence is not None:
             raise ValueError("`confidence` applies to a `Dataset`. For an environment, pass `return_episodes=True`.")
         options = EvaluateOptions(env, episodes, deterministic, seed, max_episode_steps, num_envs, workers)
+        info_keys = with_costs(info_keys, self._as_members())
         return evaluate(self, self._as_members(), options, info_keys, return_episodes, callbacks, verbose)
 
     def _as_members(self) -> Members:
