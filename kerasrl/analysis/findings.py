@@ -109,10 +109,10 @@ class Run:
         is_toll = rewards[0] < 0 and len(returns) > 1 and np.allclose(returns, returns[0], 1e-6, 0)
         if not is_toll and (rewards[0] or returns.any()):
             return []
-        evidence = f"Every episode of {steps[-1]:,.0f} steps returned {number(returns[0])}" if is_toll else None
+        evidence = f"every episode returned {number(returns[0])}" if is_toll else "each one earned 0"
         return [
-            f"Training never saw a reward to learn from. {evidence or f'All {steps[-1]:,.0f} steps earned 0'}. Reward "
-            "progress towards the goal, or start some episodes near it."
+            f"Training never saw a reward to learn from. In {steps[-1]:,.0f} steps, {evidence}. Reward progress "
+            "towards the goal, or start some episodes near it."
         ]
 
     def _fell(self, present_return: float) -> list[str]:

@@ -73,10 +73,8 @@ def verdict(comparison: Comparison) -> str:
     others = [name for name in comparison if name != AGENT]
     others = [name for name in others if not comparison.breaches(name)] or others
     rival = max(others, key=lambda name: np.nan_to_num(comparison[name]["episode_return"], nan=-np.inf))
-    gain, what = (
-        comparison.gain(AGENT, rival),
-        described(rival) + ", which breaks a limit" * bool(comparison.breaches(rival)),
-    )
+    gain, what = comparison.gain(AGENT, rival), described(rival)
+    what += ", which breaks a limit" if comparison.breaches(rival) else ""
     subject = "The agent, which breaks a limit," if comparison.breaches(AGENT) else "The agent"
     if np.isnan(gain.mean):
         return "The logs cannot tell what the agent would earn."

@@ -62,7 +62,7 @@ def test_a_healthy_run_on_logs_has_none(printed):
 
 def test_no_reward(printed, capsys):
     agent = ppo()
-    only(printed(agent, lambda: Steady(reward=0.0), 256, 2), "never saw a reward", "All 256 steps earned 0")
+    only(printed(agent, lambda: Steady(reward=0.0), 256, 2), "never saw a reward", "In 256 steps, each one earned 0")
     # From here on, 0 might be all that there is to learn.
     assert printed(agent, lambda: Steady(reward=0.0), 256, 2) == []
     only(printed(ppo(), lambda: Steady(reward=-1.0), 256, 2), "never saw a reward", "returned -5")
