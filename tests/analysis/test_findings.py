@@ -165,3 +165,17 @@ def test_noise_alone_is_seldom_a_finding():
         for _ in range(500)
     ]
     assert np.mean([bool(run.findings()) for run in runs]) < 0.03
+
+
+def test_a_broken_limit_and_a_baseline_that_breaks_it():
+    class Costly(Sign):
+        def step(self, action):
+            return *super().step(action)[:4], {"cost": float(action == 0)}
+
+    agent = ppo(observation_space=Sign.observation_space, action_space=spaces.Discrete(2), limits={"cost": 1})
+    agent.actor.set_weights([np.zeros_like(w) for w in agent.actor.get_weights()])
+    rules = {"sign": lambda seen: int(seen[1] > 0), "never": lambda _: 1}
+    found = kerasrl.report(agent, Costly, baselines=rules, episodes=60)
+    assert found.verdict.startswith("The agent, which breaks a limit,") and '"never"' in found.verdict
+    assert any("An episode costs 3, where 1 is allowed" in each for each in found) and '"sign"' not in "".join(found)
+    assert '"sign" breaks the limit of 1 on "cost"' in str(kerasrl.compare({**rules, "agent": agent}, Costly, 60))
