@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 import keras
-from keras.optimizers.schedules import LearningRateSchedule, PolynomialDecay
+from keras.optimizers.schedules import InverseTimeDecay, LearningRateSchedule, PolynomialDecay
 
 from kerasrl import _checks
 from kerasrl._types import Tensor
@@ -38,6 +38,11 @@ class BySteps(LearningRateSchedule):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BySteps":
         return cls(keras.saving.deserialize_keras_object(config["schedule"]))
+
+
+def falling(rate: float, steps: int) -> BySteps:
+    """A rate that halves in so many steps and goes on falling, so that training settles without knowing its budget."""
+    return BySteps(InverseTimeDecay(rate, steps, 1.0))
 
 
 def or_schedule(check: _checks.Check) -> _checks.Check:

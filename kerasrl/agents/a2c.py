@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from kerasrl._schedules import falling
 from kerasrl._types import Batch, Logs, Tensor
 from kerasrl.agents.on_policy import OnPolicyAgent
 from kerasrl.agents.settings import takes_every_setting
@@ -28,7 +29,7 @@ class A2C(OnPolicyAgent):
 
     @takes_every_setting
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{"rollout_steps": 40, "gae_lambda": 1.0, **kwargs})
+        super().__init__(**{"rollout_steps": 80, **kwargs})
 
     def compute_losses(self, data: Batch) -> tuple[Tensor, Logs]:
         policy, value = self.policy_and_value(data)
@@ -48,4 +49,4 @@ class A2C(OnPolicyAgent):
         return loss, logs
 
     def make_policy_optimizer(self) -> keras.Optimizer:
-        return keras.optimizers.Adam(7e-4, beta_1=0.0, beta_2=0.99, epsilon=1e-5)
+        return keras.optimizers.Adam(falling(1e-3, 500_000), beta_1=0.0, beta_2=0.99, epsilon=1e-5)

@@ -89,7 +89,7 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
     """
 
     default_hidden_units: tuple[int, ...] = (64, 64)
-    """The widths for `hidden_units=None`: (256, 256) in DQN, DDPG, TD3 and SAC, and otherwise (64, 64)."""
+    """The widths for `hidden_units=None`: (128, 128) in DQN, DDPG, TD3 and SAC, and otherwise (64, 64)."""
     presets = Presets()
 
     actor: keras.Model
@@ -149,8 +149,8 @@ class Agent(Building, FittableModel, Attributes, metaclass=AgentType):
         """A compiled agent with tuned settings. `presets` is a dict of them all, by name.
 
         Args:
-            name: "fast" gets the best score for each minute, where steps are cheap. "frugal" gets the best for each
-                step, where they are costly. An environment's id has settings for that environment.
+            name: "frugal" gets the best score for each step, where steps are costly. "fast" names the defaults, which
+                get the best for each minute. An environment's id has settings for that environment.
             **overrides: Arguments of the constructor, the optimizers of `compile`, or `learning_rate`.
         """
         return presets.make_agent(cls, name, overrides)

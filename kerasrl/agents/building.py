@@ -19,9 +19,9 @@ from kerasrl.agents import settings
 from kerasrl.agents.assignments import Assignments
 from kerasrl.agents.config import Config
 from kerasrl.agents.normalizing import Normalizers
-from kerasrl.agents.saveable import Saveable
+from kerasrl.agents.open_settings import OpenSettings
 from kerasrl.backend import private
-from kerasrl.backend.private_layers import replace_layers
+from kerasrl.backend.private_layers import noting_additions, replace_layers
 from kerasrl.envs.access import Access
 from kerasrl.experience.datasets import Dataset
 from kerasrl.experience.past import PastSelves
@@ -47,7 +47,7 @@ from kerasrl.spaces.extras import CENTRAL, NEXT_CENTRAL, Extras
 from kerasrl.spaces.spec import Spec
 
 
-class Building(Saveable):
+class Building(OpenSettings):
     observation_space: Any
     action_space: Any
 
@@ -175,6 +175,36 @@ class Building(Saveable):
                 self._coder.set_normalizing(False)
             self.__dict__.update(chosen._asdict())
 
+    def _has_small_networks(self) -> bool:
+        """Whether they are the default dense layers, which stand a higher rate than a CNN or a user's own may."""
+        is_default = self.hidden_units is None or max(self.hidden_units, default=0) <= max(self.default_hidden_units)
+        is_users = any(model is not None for model in self._given.models.values())
+        return is_default and self._factory.has_coded_inputs and not (is_users or self._factory.has_encoder)
+
+    def _shape(self) -> Shape:
+        centered = "normalize_observations" in self.auto_settings and bool(self._coder.moments)
+        random_biases = centered and not self._ON_POLICY
+        return Shape(self.hidden_units, self.default_hidden_units, self.activation, self._ON_POLICY, random_biases)
+
+    def _build_own_networks(self) -> None:
+        targets = copy.copy(self._learner.targets)
+        with noting_additions(self) as remove:
+            self.build_networks()
+            self.encoder = self._factory.encoder
+        vars(self)["_before_networks"] = remove, targets
+
+    def _build_networks_anew(self) -> None:
+        """The parts stay, since a `fit` may hold them."""
+        remove, targets = self._before_networks
+        self._learner.targets, self._factory.shape = copy.copy(targets), self._shape()
+        self._assignments.recording = False
+        with remove(), self._compiler.devices.scope():
+            self._build_own_networks()
+        self._assignments.recording = True
+        self._learner.watch_layer_numbers()
+        if self.compiled:
+            self._learner.build_optimizers()
+
     def _normalizers(self) -> Normalizers:
         return Normalizers(self.normalize_observations, self.normalize_rewards)
 
@@ -264,19 +294,10 @@ class Building(Saveable):
         encoder = self._given.models["encoder"]
         if encoder is not None:
             self.probe_network("encoder")
-        centered = "normalize_observations" in self.auto_settings and bool(self._coder.moments)
-        shape = Shape(
-            self.hidden_units,
-            self.default_hidden_units,
-            self.activation,
-            self._ON_POLICY,
-            centered and not self._ON_POLICY,
-        )
         rng, among = self._clock.network_rng(), self._spec.actions.among
-        self._factory = NetworkFactory(self._coder, encoder, self._given.arguments, shape, rng, among)
+        self._factory = NetworkFactory(self._coder, encoder, self._given.arguments, self._shape(), rng, among)
         self._build_first_layers()
-        self.build_networks()
-        self.encoder = self._factory.encoder
+        self._build_own_networks()
 
     def get_config(self) -> dict[str, Any]:
         own, record = vars(self), self._assignments
@@ -305,7 +326,8 @@ class Building(Saveable):
             # Before format 3, what a subclass's constructor left out was off.
             held: list[Any] = [assigned.get(name, getattr(agent, name)) for name in Normalizers._fields]
             agent._adopt_normalizers(*(False if value == "auto" else value for value in held))
-        agent._finish_construction((), arguments, assigned)
+        with agent._with_saved_settings({"format_version": config.get("format_version", 3)}, training_state=True):
+            agent._finish_construction((), arguments, assigned)
         return agent
 
     def get_build_config(self) -> dict[str, Any] | None:

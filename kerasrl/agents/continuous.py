@@ -21,7 +21,7 @@ _CLONING_ON_LOGS = 0.4
 
 
 class ContinuousAgent(OffPolicyAgent):
-    default_hidden_units = (256, 256)
+    default_hidden_units = (128, 128)
     has_twin_critic = True
     """Whether there are two critics."""
 
@@ -36,7 +36,7 @@ class ContinuousAgent(OffPolicyAgent):
         cloning_weight: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{"rollout_steps": 8, **kwargs})
+        super().__init__(**{"batch_size": 128, "updates_per_step": 0.25, **kwargs})
         self.cloning_weight = cloning_weight
         self.accept_network("actor", actor)
         self.accept_network("critic", critic, takes_action=True)
@@ -45,8 +45,8 @@ class ContinuousAgent(OffPolicyAgent):
 
     def default_optimizers(self) -> Plan:
         return {
-            "actor_optimizer": (keras.optimizers.Adam(1e-3), self.actor_only_variables()),
-            "critic_optimizer": (keras.optimizers.Adam(1e-3), self._critic_variables()),
+            "actor_optimizer": (self._make_optimizer(), self.actor_only_variables()),
+            "critic_optimizer": (self._make_optimizer(), self._critic_variables()),
         }
 
     def state_value(self, observation: Nest, action_mask: None = None) -> Tensor:
@@ -122,6 +122,9 @@ class ContinuousAgent(OffPolicyAgent):
             # As for actions that fill the Box, however narrow the logged ones are.
             offset /= math.sqrt(3) * ops.stop_gradient(ops.std(logged, axis=0) + 1e-3)
         return weighted_mean(weight * ops.mean(ops.square(offset), axis=1) - value, data["weight"])
+
+    def _make_optimizer(self) -> keras.Optimizer:
+        return keras.optimizers.Adam(1e-3)
 
     def _critic_variables(self) -> list[keras.Variable]:
         return [

@@ -5,11 +5,12 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from keras.optimizers.schedules import PolynomialDecay
 
 from kerasrl import _checks
 from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.continuous import ContinuousAgent
-from kerasrl.agents.noise import GaussianNoise
+from kerasrl.agents.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from kerasrl.agents.settings import Live, takes_every_setting
 from kerasrl.networks.outputs import Range, flat, require_width
 from kerasrl.ops import Normal
@@ -22,7 +23,7 @@ class DDPG(ContinuousAgent):
     Example:
 
     ```python
-    agent = kerasrl.DDPG(noise=kerasrl.OrnsteinUhlenbeckNoise(0.2))
+    agent = kerasrl.DDPG(noise=kerasrl.GaussianNoise(0.1))
     agent.compile()
     agent.fit("Pendulum-v1", steps=20_000)
     ```
@@ -31,7 +32,8 @@ class DDPG(ContinuousAgent):
         actor (keras.Model | None): From the observation to the action. The range of its last activation is mapped
             onto the Box, and a linear output is squashed by tanh.
         critic (keras.Model | None): From `[observation, action]` to a value, with the action in the actor's range.
-        noise: A `GaussianNoise` or an `OrnsteinUhlenbeckNoise`. By default `GaussianNoise(0.1)`.
+        noise: A `GaussianNoise` or an `OrnsteinUhlenbeckNoise`. By default the second, which finds rewards that take
+            momentum, with a `stddev` that falls from 0.3 to 0.08 over 100,000 steps.
         cloning_weight (float | None): Keeps the actor near the data's actions (Fujimoto and Gu, arXiv:2106.06860).
             None is 0 in live play. On logs it is the paper's 0.4, and more where their actions vary little.
         **kwargs: See `OffPolicyAgent`.
@@ -40,14 +42,15 @@ class DDPG(ContinuousAgent):
         target_actor (keras.Model): The slow copy of `actor`.
     """
 
+    default_n_step = 3
     has_twin_critic = False
 
     noise = Live(_checks.instance_of(GaussianNoise, "kerasrl.GaussianNoise(0.1)"), lambda noise: noise.stddev)
 
     @takes_every_setting
     def __init__(self, *, noise: GaussianNoise | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.noise = GaussianNoise() if noise is None else noise
+        super().__init__(**{"rollout_steps": 64, **kwargs})
+        self.noise = OrnsteinUhlenbeckNoise(PolynomialDecay(0.3, 100_000, 0.08)) if noise is None else noise
 
     def build_networks(self) -> None:
         width = self.action_layout.width

@@ -11,7 +11,7 @@ from keras import ops
 from keras.optimizers.schedules import PolynomialDecay
 
 from kerasrl import _checks
-from kerasrl._schedules import Schedule
+from kerasrl._schedules import Schedule, falling
 from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.off_policy import OffPolicyAgent
 from kerasrl.agents.settings import Scheduled, Setting, refuse_beside, takes_every_setting
@@ -43,7 +43,7 @@ class DQN(OffPolicyAgent):
     Example:
 
     ```python
-    agent = kerasrl.DQN(dueling=True, seed=0)
+    agent = kerasrl.DQN(seed=0)
     agent.compile()
     agent.fit("CartPole-v1", steps=100_000)
     ```
@@ -57,7 +57,8 @@ class DQN(OffPolicyAgent):
             to 0.05 over 20,000 steps, and after `imitate` or logs it is 0.05 at once.
         double: Lets the online network choose the action that the target network values, which curbs
             overestimation.
-        dueling: Splits the default head into a state's value and each action's advantage.
+        dueling: Splits the default head into a state's value and each action's advantage. None does, unless
+            `network` is yours.
         quantiles: Learns this many quantiles of each return, shifted so that their mean is the return's.
         conservative_weight: For learning from logged data: pushes down the values of actions that the
             data does not hold (CQL; Kumar et al., arXiv:2006.04779). None is a light push on logs, and
@@ -68,7 +69,7 @@ class DQN(OffPolicyAgent):
         target_network (keras.Model): The slow copy of `network`.
     """
 
-    default_hidden_units = (256, 256)
+    default_hidden_units = (128, 128)
     default_n_step = 3
     _has_users_network = False
 
@@ -87,17 +88,18 @@ class DQN(OffPolicyAgent):
         choose_from: str | int | None = None,
         epsilon: Schedule | None = None,
         double: bool = True,
-        dueling: bool = False,
+        dueling: bool | None = None,
         quantiles: int | None = None,
         conservative_weight: float | None = None,
         **kwargs: Any,
     ) -> None:
-        defaults = {"rollout_steps": 64, "updates_per_step": 0.25}
-        defaults["batch_size"] = 256 if kwargs.get("recurrent_units") else 64
+        defaults = {"rollout_steps": 128, "updates_per_step": 0.125}
+        defaults["batch_size"] = 256 if kwargs.get("recurrent_units") else 128
         super().__init__(**{**defaults, "target_update_period": 100, "target_update_rate": 1.0, **kwargs})
         self.accept_network("network", network)
         self.epsilon = _default_epsilon() if epsilon is None else epsilon
-        self.double, self.dueling, self.quantiles = double, dueling, quantiles
+        self.double, self.quantiles = double, quantiles
+        self.dueling = network is None if dueling is None else dueling
         self.conservative_weight, self.choose_from = conservative_weight, choose_from
         if network is not None:
             shaping = {"encoder": self.encoder, "hidden_units": self.hidden_units}
@@ -137,7 +139,7 @@ class DQN(OffPolicyAgent):
         if self.quantiles and self.loss is not None:
             raise ValueError("With `quantiles`, DQN needs its own quantile loss. Leave `loss` out of `compile`.")
         # No clipping, which would cut the gradients of rare, large rewards alone.
-        return {"optimizer": (keras.optimizers.Adam(1e-3), self._trained())}
+        return {"optimizer": (keras.optimizers.Adam(falling(1e-3, 200_000)), self._trained())}
 
     def policy(self, observation: Nest, action_mask: Tensor | None = None) -> EpsilonGreedy:
         return self._greedy(self._returns(self.network, observation), observation, action_mask)

@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from kerasrl import _checks
+from kerasrl._schedules import falling
 from kerasrl._types import Batch, Logs, Tensor
 from kerasrl.agents.a2c import A2C
 from kerasrl.agents.settings import Setting, takes_every_setting
@@ -53,7 +54,7 @@ class IMPALA(A2C):
         **kwargs: Any,
     ) -> None:
         unroll_length = _checks.length("unroll_length", unroll_length)
-        super().__init__(**{"rollout_steps": 8 * unroll_length, "entropy_weight": 0.01, **kwargs})
+        super().__init__(**{"rollout_steps": 8 * unroll_length, "gae_lambda": 1.0, "entropy_weight": 0.01, **kwargs})
         self.unroll_length, self.rho_clip, self.trace_clip = unroll_length, rho_clip, trace_clip
         self.actor_timeout = actor_timeout
 
@@ -77,4 +78,5 @@ class IMPALA(A2C):
         return self.policy_gradient_losses(data, policy, value, advantage, target)
 
     def make_policy_optimizer(self) -> keras.Optimizer:
-        return keras.optimizers.Adam(1e-3, beta_1=0.0, beta_2=0.99, epsilon=1e-5)
+        rate = falling(2e-3 if self._has_small_networks() else 1e-3, 500_000)
+        return keras.optimizers.Adam(rate, beta_1=0.0, beta_2=0.99, epsilon=1e-5)

@@ -60,7 +60,7 @@ class OffPolicyAgent(Agent):
     """
 
     default_n_step = 1
-    """For `n_step=None`: 3 in DQN, and otherwise 1."""
+    """For `n_step=None`: 3 in DQN, DDPG and TD3, 2 in SAC, and otherwise 1."""
 
     replay = Setting(_check_replay, fixed=True)
     batch_size = Setting(_checks.integer(1, 2**20))

@@ -53,7 +53,7 @@ class OnPolicyAgent(Agent):
             the index of an item, and one network scores them all. `actor` gives a logit for each.
         limits: Such as `{"cost": 25}`, which keeps the mean of an episode's sum of `info["cost"]` at or under 25. The
             agent learns a price for each cost, and `data["reward"]` and `value` are net of those.
-        gae_lambda: 0 is one-step TD, and 1 is the whole return. With `limits`, PPO's is 0.8 by default.
+        gae_lambda: 0 is one-step TD, and 1 is the whole return.
         entropy_weight: The bonus for an undecided policy. A number or a schedule.
         critic_weight: The critic's share of the loss.
 

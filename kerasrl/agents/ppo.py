@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from kerasrl import _checks
-from kerasrl._schedules import Schedule
+from kerasrl._schedules import Schedule, falling
 from kerasrl._types import Batch, Logs, Tensor
 from kerasrl.agents.on_policy import OnPolicyAgent
 from kerasrl.agents.settings import Scheduled, Setting, takes_every_setting
@@ -45,14 +45,13 @@ class PPO(OnPolicyAgent):
         self,
         *,
         batch_size: int = 256,
-        update_epochs: int = 10,
+        update_epochs: int = 5,
         clip_range: Schedule = 0.2,
         target_kl: float | None = None,
         **kwargs: Any,
     ) -> None:
-        # A policy must hold still to stay near a limit, and shorter traces make its gradient less noisy.
-        steadier = {"gae_lambda": 0.8} if kwargs.get("limits") else {}
-        super().__init__(**{"rollout_steps": 2048, **steadier, **kwargs})
+        defaults = {"rollout_steps": 2048, "gamma": 0.992, "gae_lambda": 0.85, "entropy_weight": 0.003}
+        super().__init__(**{**defaults, **kwargs})
         self.batch_size, self.update_epochs = batch_size, update_epochs
         self.clip_range, self.target_kl = clip_range, target_kl
 
@@ -73,6 +72,10 @@ class PPO(OnPolicyAgent):
         }
         loss = logs["actor_loss"] + self.critic_weight * logs["critic_loss"] - self.entropy_weight * logs["entropy"]
         return loss, logs
+
+    def make_policy_optimizer(self) -> keras.Optimizer:
+        rate = falling(3e-3, 100_000) if self._has_small_networks() else falling(1e-3, 500_000)
+        return keras.optimizers.Adam(rate, epsilon=1e-5)
 
     def plan_minibatches(self, samples: int, steps_per_sample: int) -> tuple[int, int]:
         return self.update_epochs, -(-samples // max(self.batch_size // steps_per_sample, 1))

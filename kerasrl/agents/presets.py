@@ -44,6 +44,7 @@ def make_agent(cls: Any, name: str, overrides: Mapping[str, object]) -> Any:
         preset = {key: value for key, value in preset.items() if key not in ("hidden_units", "dueling")}
     arguments, optimizers = split(merge(preset, overrides))
     agent = cls(**arguments)
+    vars(agent)["_preset"] = name, preset.keys() - overrides.keys()
     agent.compile(**optimizers)
     return agent
 

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from kerasrl import _checks
-from kerasrl._schedules import Schedule
+from kerasrl._schedules import Schedule, falling
 from kerasrl._types import Batch, Logs, Nest, Tensor
 from kerasrl.agents.continuous import ContinuousAgent
 from kerasrl.agents.settings import Scheduled, takes_every_setting
@@ -52,13 +52,15 @@ class SAC(ContinuousAgent):
         log_entropy_weight (keras.Variable): Behind the learned temperature.
     """
 
+    default_n_step = 2
+
     entropy_weight = Scheduled(_entropy_weight)
     # The order of the outputs of a user's actor.
     _actor_outputs: tuple[int, ...] = ()
 
     @takes_every_setting
     def __init__(self, *, entropy_weight: Schedule | str = "auto", **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**{"activation": "silu", "rollout_steps": 128, "target_update_rate": 0.02, **kwargs})
         self.entropy_weight = entropy_weight
 
     @property
@@ -77,7 +79,7 @@ class SAC(ContinuousAgent):
         self.log_entropy_weight = self.add_weight(shape=(), initializer=initial, name="log_entropy_weight")
 
     def default_optimizers(self) -> Plan:
-        entropy = keras.optimizers.Adam(1e-3), [self.log_entropy_weight]
+        entropy = self._make_optimizer(), [self.log_entropy_weight]
         return {**super().default_optimizers(), "entropy_optimizer": entropy}
 
     def policy(self, observation: Nest, action_mask: None = None) -> SquashedNormal:
@@ -104,6 +106,9 @@ class SAC(ContinuousAgent):
         self.update_targets()
         logs |= {"actor_loss": loss, "entropy": entropy, "entropy_weight": temperature}
         return {"loss": logs["critic_loss"] + loss, **logs}
+
+    def _make_optimizer(self) -> keras.Optimizer:
+        return keras.optimizers.Adam(falling(3e-3 if self._has_small_networks() else 1e-3, 200_000))
 
     def _soft_value(self, observation: Nest, temperature: Tensor, target: bool) -> tuple[Tensor, Tensor, Tensor]:
         """A drawn action's value plus the entropy bonus, its log-probability, and itself."""

@@ -125,6 +125,9 @@ class SaveableModel(keras.Model):
     def _data_writer(self, include_data: bool | None) -> WriteData | None:
         raise NotImplementedError
 
+    def _with_saved_settings(self, header: Header, training_state: bool) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def _has_weights_in_data(self) -> bool:
         return False
 
@@ -155,7 +158,8 @@ class SaveableModel(keras.Model):
 
     def load_own_variables(self, store: Store) -> None:
         header = state.read_header(store)
-        super().load_own_variables({key: store[key] for key in store.keys() if key.isdigit()})  # noqa: SIM118
+        with self._with_saved_settings(header, training_state=False):
+            super().load_own_variables({key: store[key] for key in store.keys() if key.isdigit()})  # noqa: SIM118
         if not container.is_loading_weights(store):
             self._read_state(store, header)
             self._checkpoints.read_position(store, header)
@@ -222,7 +226,8 @@ class Saveable(SaveableModel):
     def _write_state(self, store: Store, include_data: bool | None) -> Header:
         if self._parts is None:
             return {"spaces": None}
-        return checkpoint.write_state(self, self._contents(), store, self._keeps_data(include_data))
+        header = checkpoint.write_state(self, self._contents(), store, self._keeps_data(include_data))
+        return {**header, "shaping": self._shaping()}
 
     def _data_writer(self, include_data: bool | None) -> WriteData | None:
         if (replay := self._replay()) is None or not replay.storage or not self._keeps_data(include_data):
@@ -240,13 +245,18 @@ class Saveable(SaveableModel):
             self._compiler.lock,
             self._unbuilt_on_failure(),
             self._given.kept_on_failure(self._compiler.forget),
+            self._with_saved_settings(file.header, training_state),
             self._normalizers_kept_on_failure(),
         ):
             header = file.header
             as_before = state.remember_freezing(list(all_layers(self)) if keeps_freezing else [])
             self._require_fit(file, training_state)
             contents = self._contents()
-            with checkpoint.kept_on_failure(self, contents), self._settings_kept_on_failure():
+            with (
+                self._with_saved_optimizers(header, training_state),
+                checkpoint.kept_on_failure(self, contents),
+                self._settings_kept_on_failure(),
+            ):
                 if training_state:
                     # The optimizers' state is for the weights that the saved agent trained.
                     self._freeze_as_saved(header, _AS_IT_WAS)
@@ -323,7 +333,8 @@ class Saveable(SaveableModel):
         as_before = state.remember_freezing(list(all_layers(self)) if is_users else [])
         self._build_for_file(_spec_of(header), "the file", header["readings"])
         fix = _AS_IT_WAS if is_users else "Open it with `compile=False`, and then compile the agent yourself."
-        self._freeze_as_saved(header, fix)
+        with self._with_saved_optimizers(header, training_state=True):
+            self._freeze_as_saved(header, fix)
         contents = self._contents()
         checkpoint.read_state(self, contents, store, header)
         as_before()

@@ -117,8 +117,14 @@ class AgentType(type):
 
 def takes_every_setting(constructor: Constructor) -> Constructor:
     """Marks a constructor to which a config can pass all settings. Another gets only what it was called with."""
-    vars(constructor)["takes_every_setting"] = True
-    return constructor
+
+    @functools.wraps(constructor)
+    def noting_names(agent: keras.Model, *args: object, **kwargs: object) -> None:
+        vars(agent).setdefault("_asked", {name for name, value in kwargs.items() if value is not None})
+        constructor(agent, *args, **kwargs)
+
+    vars(noting_names)["takes_every_setting"] = True
+    return cast(Constructor, noting_names)
 
 
 def argument_names(cls: type) -> list[str]:

@@ -52,8 +52,8 @@ def is_in_archive(store: object) -> bool:
 
 
 def undo_changes(layer: keras.Layer) -> Callable[[], None]:
-    """A function that gives an unbuilt layer back the attributes, layers and variables that it has now."""
-    attributes, tracker = dict(vars(layer)), layer._tracker
+    """A function that gives a layer back the attributes, layers and variables that it has now."""
+    attributes, tracker, was_locked = dict(vars(layer)), layer._tracker, layer._tracker.locked
     tracked = {name: list(store) for name, (_, store) in tracker.config.items()}
 
     def undo() -> None:
@@ -62,7 +62,7 @@ def undo_changes(layer: keras.Layer) -> Callable[[], None]:
         for name, (_, store) in tracker.config.items():
             store[:] = tracked[name]
             tracker.stored_ids[name] = set(map(id, store))
-        tracker.unlock()
+        tracker.locked = was_locked
 
     return undo
 

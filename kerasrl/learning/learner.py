@@ -26,6 +26,7 @@ class Learner:
 
     Attributes:
         given: The optimizers that `compile` got, by name.
+        is_tuned: Whether it never got one.
         optimizers: Those in use, once the agent is both compiled and built.
     """
 
@@ -33,6 +34,7 @@ class Learner:
         self.agent, self.clock, self.compiler = agent, clock, compiler
         self.targets = Targets()
         self.given: Given = {}
+        self.is_tuned = True
         self.optimizers: Optimizers | None = None
         self.loss: Loss | None = None
         self.metrics: list[keras.Metric] = []
@@ -62,6 +64,7 @@ class Learner:
         if loss is not None:
             identifiers["loss"], made_loss = loss, keras.losses.get(loss)
         self.given, self.loss, self.metrics, self._identifiers = given, made_loss, made_metrics, identifiers
+        self.is_tuned &= all(value is None for value in optimizers.values())
         self._undo_configure, self._was_refused = lambda: vars(self).update(before), False
 
     def compile_arguments(self) -> dict[str, object]:

@@ -55,7 +55,7 @@ class NetworkFactory:
         among: ItemSet | None = None,
     ) -> None:
         self.among, self.has_sets = among, bool(coder.observations.sets)
-        self._coder, self._arguments, self._shape, self.rng = coder, arguments, shape, rng
+        self._coder, self._arguments, self.shape, self.rng = coder, arguments, shape, rng
         self.encoder = self._given_encoder = encoder
         self.has_encoder = encoder is not None or any(map(wants_convolution, coder.observations.leaves))
         self.feature_width: int | None = None
@@ -87,9 +87,9 @@ class NetworkFactory:
 
     def hidden(self, x: Tensor, always: bool = False) -> Tensor:
         """The hidden layers. After an encoder there are none by default, unless they are `always` needed."""
-        units, activation = self._shape.units, self._shape.activation
+        units, activation = self.shape.units, self.shape.activation
         if units is None:
-            units = self._shape.default_units if always or not self.has_encoder else ()
+            units = self.shape.default_units if always or not self.has_encoder else ()
         for width in units:
             if isinstance(activation, keras.Layer) and any(w.shape[-1] not in (1, width) for w in activation.weights):
                 raise ValueError(
@@ -149,13 +149,13 @@ class NetworkFactory:
 
     def initializer(self, gain: float) -> keras.Initializer:
         seed = int(self.rng.integers(2**31))
-        if self._shape.orthogonal:
+        if self.shape.orthogonal:
             return keras.initializers.Orthogonal(gain, seed)
         # Small weights keep the first Q-values and actions near 0.
         return keras.initializers.VarianceScaling(1 / 3, distribution="uniform", seed=seed)
 
     def _bias_initializer(self, fan_in: int) -> keras.Initializer:
-        if not self._shape.random_biases:
+        if not self.shape.random_biases:
             return keras.initializers.Zeros()
         return keras.initializers.RandomUniform(-(fan_in**-0.5), fan_in**-0.5, seed=int(self.rng.integers(2**31)))
 
@@ -194,13 +194,13 @@ class NetworkFactory:
             kernel, bias = self.initializer(math.sqrt(2)), self._bias_initializer(x.shape[-1])
             return layers.Dense(width, kernel_initializer=kernel, bias_initializer=bias)(x)
 
-        units = ITEM_UNITS if self._shape.units is None else self._shape.units
-        return relate(sets, rest, units, self._shape.activation, dense)
+        units = ITEM_UNITS if self.shape.units is None else self.shape.units
+        return relate(sets, rest, units, self.shape.activation, dense)
 
     def _convolution_initializer(self) -> keras.Initializer:
         # An orthogonal matrix the size of a CNN's dense layer takes seconds to draw, and learns no better.
         seed = int(self.rng.integers(2**31))
-        return keras.initializers.VarianceScaling(2 if self._shape.orthogonal else 1, seed=seed)
+        return keras.initializers.VarianceScaling(2 if self.shape.orthogonal else 1, seed=seed)
 
 
 def functional(inputs: Nest, outputs: Nest, name: str | None) -> keras.Model:
