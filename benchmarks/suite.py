@@ -1,8 +1,8 @@
 """How far an agent gets with no tuning, on tasks from several sources. Each task's score is a share from 0 to 1.
 
-    python benchmarks/suite.py ppo ppo-fast sb3-ppo       # 60 processor-seconds a run, on one core
+    python benchmarks/suite.py ppo off-policy sb3-ppo     # 60 processor-seconds a run, on one core
     python benchmarks/suite.py search --seconds 360       # which is three minutes on two cores
-    python benchmarks/suite.py off-policy-fast --only taxi swimmer --seeds 0
+    python benchmarks/suite.py off-policy --only taxi swimmer --seeds 0
 
 The time includes compiling, and the last weights are scored. "off-policy" is DQN, or SAC for a Box. A search counts
 wall time, so it needs a quiet machine; its row has the processor-seconds that it really had. The `sb3` contestants are
@@ -24,7 +24,7 @@ import gymnasium
 import numpy as np
 from tasks import SUITE, Task
 
-CONTESTANTS = ["ppo", "ppo-fast", "off-policy", "off-policy-fast", "search", "sb3-ppo", "sb3-off-policy"]
+CONTESTANTS = ["ppo", "off-policy", "search", "sb3-ppo", "sb3-off-policy"]
 FIRST_EPISODE, ENDLESS, SEARCH_JOBS = 1000, 10**12, 2
 
 
@@ -37,7 +37,7 @@ def run(contestant: str, name: str, seed: int, seconds: float) -> dict[str, Any]
     algorithm = "PPO" if "ppo" in contestant else "SAC" if is_box else "DQN"
     if contestant.startswith("sb3"):
         return _peer(task, algorithm, seed, seconds)
-    return _ours(task, algorithm, contestant.endswith("fast"), seed, seconds)
+    return _ours(task, algorithm, seed, seconds)
 
 
 def _deadline(seconds: float) -> Callable[[], bool]:
@@ -50,13 +50,12 @@ def _score(agent: Any, task: Task) -> dict[str, Any]:
     return {"steps": int(agent.steps), "score": logs["episode_return"]}
 
 
-def _ours(task: Task, algorithm: str, fast: bool, seed: int, seconds: float) -> dict[str, Any]:
+def _ours(task: Task, algorithm: str, seed: int, seconds: float) -> dict[str, Any]:
     import keras
 
     import kerasrl
 
-    is_late, cls = _deadline(seconds), getattr(kerasrl, algorithm)
-    agent = cls.from_preset("fast", seed=seed) if fast else cls(seed=seed)
+    is_late, agent = _deadline(seconds), getattr(kerasrl, algorithm)(seed=seed)
     agent.compile()
     stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: setattr(agent, "stop_training", is_late()))
     agent.fit(task.env, ENDLESS, callbacks=[stop], verbose=0)

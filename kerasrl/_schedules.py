@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 import keras
-from keras.optimizers.schedules import InverseTimeDecay, LearningRateSchedule, PolynomialDecay
+from keras.optimizers.schedules import LearningRateSchedule, PolynomialDecay
 
 from kerasrl import _checks
 from kerasrl._types import Tensor
@@ -40,9 +40,22 @@ class BySteps(LearningRateSchedule):
         return cls(keras.saving.deserialize_keras_object(config["schedule"]))
 
 
+@keras.saving.register_keras_serializable("kerasrl")
+class Falling(LearningRateSchedule):
+    """Halves in so many steps, and falls on to a twentieth. So a run settles without knowing its budget."""
+
+    def __init__(self, rate: float, steps: int) -> None:
+        self.rate, self.steps = rate, steps
+
+    def __call__(self, step: Tensor) -> Tensor:
+        return self.rate / keras.ops.minimum(1 + keras.ops.cast(step, "float32") / self.steps, 20.0)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"rate": self.rate, "steps": self.steps}
+
+
 def falling(rate: float, steps: int) -> BySteps:
-    """A rate that halves in so many steps and goes on falling, so that training settles without knowing its budget."""
-    return BySteps(InverseTimeDecay(rate, steps, 1.0))
+    return BySteps(Falling(rate, steps))
 
 
 def or_schedule(check: _checks.Check) -> _checks.Check:

@@ -138,8 +138,9 @@ class DQN(OffPolicyAgent):
     def default_optimizers(self) -> Plan:
         if self.quantiles and self.loss is not None:
             raise ValueError("With `quantiles`, DQN needs its own quantile loss. Leave `loss` out of `compile`.")
+        rate = falling(1e-3, 50_000 if self._has_small_networks() else 200_000)
         # No clipping, which would cut the gradients of rare, large rewards alone.
-        return {"optimizer": (keras.optimizers.Adam(falling(1e-3, 200_000)), self._trained())}
+        return {"optimizer": (keras.optimizers.Adam(rate), self._trained())}
 
     def policy(self, observation: Nest, action_mask: Tensor | None = None) -> EpsilonGreedy:
         return self._greedy(self._returns(self.network, observation), observation, action_mask)

@@ -158,7 +158,7 @@ class SaveableModel(keras.Model):
 
     def load_own_variables(self, store: Store) -> None:
         header = state.read_header(store)
-        with self._with_saved_settings(header, training_state=False):
+        with self._with_saved_settings(header, training_state=not container.is_loading_weights(store)):
             super().load_own_variables({key: store[key] for key in store.keys() if key.isdigit()})  # noqa: SIM118
         if not container.is_loading_weights(store):
             self._read_state(store, header)

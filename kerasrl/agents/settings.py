@@ -119,9 +119,9 @@ def takes_every_setting(constructor: Constructor) -> Constructor:
     """Marks a constructor to which a config can pass all settings. Another gets only what it was called with."""
 
     @functools.wraps(constructor)
-    def noting_names(agent: keras.Model, *args: object, **kwargs: object) -> None:
-        vars(agent).setdefault("_asked", {name for name, value in kwargs.items() if value is not None})
-        constructor(agent, *args, **kwargs)
+    def noting_names(self: keras.Model, **kwargs: object) -> None:
+        vars(self).setdefault("_asked", {name for name, value in kwargs.items() if value is not None})
+        constructor(self, **kwargs)
 
     vars(noting_names)["takes_every_setting"] = True
     return cast(Constructor, noting_names)
