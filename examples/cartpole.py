@@ -16,7 +16,8 @@ parser.add_argument("--steps", type=int, default=100_000)
 parser.add_argument("--output", default="policy")
 args = parser.parse_args()
 
-agent = kerasrl.PPO.from_preset("fast", seed=0)
+agent = kerasrl.PPO(seed=0)
+agent.compile()
 agent.fit(
     "CartPole-v1",
     steps=args.steps,

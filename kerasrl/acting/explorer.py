@@ -44,11 +44,12 @@ class Explorer(Chooser):
     def decide(self, observation: Observation, ids: Ids = ALL) -> Choice:
         """Actions as the agent holds them."""
         state = None if self.state is None else self.state[ids]
+        spec = self._policy.spec
         if self._step is None:
-            action = self._actions.random(self.rng, observation.size, observation.mask)
+            action = spec.actions.random(self.rng, observation.size, spec.legal(observation))
             choice = Choice(action, None, None if state is None else self._policy.states.after(state, action, np))
         else:
-            choice = self._step(observation, state, self._next_noise(observation.size, ids) if self._explores else None)
+            choice = self._step(observation, state, self._next_noise(observation, ids) if self._explores else None)
         if self.state is not None:
             self.state[ids] = choice.state
         return choice
@@ -78,7 +79,10 @@ class Explorer(Chooser):
             self.state[stream] = self._first_state
         self._drift[stream] = 0
 
-    def _next_noise(self, rows: int, ids: Ids) -> np.ndarray:
+    def _next_noise(self, observation: Observation, ids: Ids) -> np.ndarray:
+        rows = observation.size
+        if among := self._policy.spec.actions.among:
+            return self.rng.gumbel(size=(rows, observation.leaves[among.mask].shape[1] + 1)).astype(np.float32)
         if self._drawn + rows > len(self._noise):
             self._noise, self._drawn = self._actions.noise(self.rng, (max(self._rows, rows),)), 0
         self._drawn += rows

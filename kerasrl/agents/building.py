@@ -175,12 +175,6 @@ class Building(OpenSettings):
                 self._coder.set_normalizing(False)
             self.__dict__.update(chosen._asdict())
 
-    def _has_small_networks(self) -> bool:
-        """Whether they are the default dense layers, which stand a higher rate than a CNN or a user's own may."""
-        is_default = self.hidden_units is None or max(self.hidden_units, default=0) <= max(self.default_hidden_units)
-        is_users = any(model is not None for model in self._given.models.values())
-        return is_default and self._factory.has_coded_inputs and not (is_users or self._factory.has_encoder)
-
     def _shape(self) -> Shape:
         centered = "normalize_observations" in self.auto_settings and bool(self._coder.moments)
         random_biases = centered and not self._ON_POLICY

@@ -45,9 +45,13 @@ class ContinuousAgent(OffPolicyAgent):
 
     def default_optimizers(self) -> Plan:
         return {
-            "actor_optimizer": (self._make_optimizer(), self.actor_only_variables()),
-            "critic_optimizer": (self._make_optimizer(), self._critic_variables()),
+            "actor_optimizer": (self.make_optimizer(), self.actor_only_variables()),
+            "critic_optimizer": (self.make_optimizer(), self._critic_variables()),
         }
+
+    def make_optimizer(self) -> keras.Optimizer:
+        """A new default optimizer, for the actor or the critics."""
+        return keras.optimizers.Adam(1e-3)
 
     def state_value(self, observation: Nest, action_mask: None = None) -> Tensor:
         return self.lowest_value(observation, self.policy(observation).mode())
@@ -122,9 +126,6 @@ class ContinuousAgent(OffPolicyAgent):
             # As for actions that fill the Box, however narrow the logged ones are.
             offset /= math.sqrt(3) * ops.stop_gradient(ops.std(logged, axis=0) + 1e-3)
         return weighted_mean(weight * ops.mean(ops.square(offset), axis=1) - value, data["weight"])
-
-    def _make_optimizer(self) -> keras.Optimizer:
-        return keras.optimizers.Adam(1e-3)
 
     def _critic_variables(self) -> list[keras.Variable]:
         return [

@@ -138,7 +138,7 @@ class DQN(OffPolicyAgent):
     def default_optimizers(self) -> Plan:
         if self.quantiles and self.loss is not None:
             raise ValueError("With `quantiles`, DQN needs its own quantile loss. Leave `loss` out of `compile`.")
-        rate = falling(1e-3, 50_000 if self._has_small_networks() else 200_000)
+        rate = falling(1e-3, 50_000 if self.has_small_networks else 200_000)
         # No clipping, which would cut the gradients of rare, large rewards alone.
         return {"optimizer": (keras.optimizers.Adam(rate), self._trained())}
 

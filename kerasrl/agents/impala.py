@@ -78,5 +78,5 @@ class IMPALA(A2C):
         return self.policy_gradient_losses(data, policy, value, advantage, target)
 
     def make_policy_optimizer(self) -> keras.Optimizer:
-        rate = falling(2e-3 if self._has_small_networks() else 1e-3, 500_000)
+        rate = falling(2e-3 if self.has_small_networks else 1e-3, 500_000)
         return keras.optimizers.Adam(rate, beta_1=0.0, beta_2=0.99, epsilon=1e-5)

@@ -74,7 +74,7 @@ class PPO(OnPolicyAgent):
         return loss, logs
 
     def make_policy_optimizer(self) -> keras.Optimizer:
-        rate = falling(3e-3, 100_000) if self._has_small_networks() else falling(1e-3, 500_000)
+        rate = falling(3e-3, 100_000) if self.has_small_networks else falling(1e-3, 500_000)
         return keras.optimizers.Adam(rate, epsilon=1e-5)
 
     def plan_minibatches(self, samples: int, steps_per_sample: int) -> tuple[int, int]:

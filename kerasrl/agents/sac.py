@@ -79,8 +79,11 @@ class SAC(ContinuousAgent):
         self.log_entropy_weight = self.add_weight(shape=(), initializer=initial, name="log_entropy_weight")
 
     def default_optimizers(self) -> Plan:
-        entropy = self._make_optimizer(), [self.log_entropy_weight]
+        entropy = self.make_optimizer(), [self.log_entropy_weight]
         return {**super().default_optimizers(), "entropy_optimizer": entropy}
+
+    def make_optimizer(self) -> keras.Optimizer:
+        return keras.optimizers.Adam(falling(3e-3 if self.has_small_networks else 1e-3, 200_000))
 
     def policy(self, observation: Nest, action_mask: None = None) -> SquashedNormal:
         return self._policy_of(observation, training=False)
@@ -106,9 +109,6 @@ class SAC(ContinuousAgent):
         self.update_targets()
         logs |= {"actor_loss": loss, "entropy": entropy, "entropy_weight": temperature}
         return {"loss": logs["critic_loss"] + loss, **logs}
-
-    def _make_optimizer(self) -> keras.Optimizer:
-        return keras.optimizers.Adam(falling(3e-3 if self._has_small_networks() else 1e-3, 200_000))
 
     def _soft_value(self, observation: Nest, temperature: Tensor, target: bool) -> tuple[Tensor, Tensor, Tensor]:
         """A drawn action's value plus the entropy bonus, its log-probability, and itself."""

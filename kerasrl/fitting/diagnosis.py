@@ -14,6 +14,7 @@ from kerasrl.callbacks import StopAt
 from kerasrl.fitting.evaluation import Validation
 from kerasrl.fitting.loops import Cycle
 from kerasrl.fitting.parts import ALONE, Parts, log_name
+from kerasrl.learning.optimizer_parts import leaves
 from kerasrl.learning.replays import ReplayMemory
 
 # The first episodes stand for untrained play, until there are so many of them and of their steps.
@@ -80,7 +81,7 @@ class Diagnosis:
         for name, parts in self._members.items():
             optimizers = parts.learner.optimizers
             for key, optimizer in optimizers.named.items() if optimizers and parts.learner.agent.trainable else ():
-                if float(optimizer.learning_rate):
+                if any(float(leaf.learning_rate) for leaf in leaves(optimizer)):
                     self._stopped.pop((name, key), None)
                 else:
                     self._stopped.setdefault((name, key), (parts.clock.steps, self._spent))

@@ -95,6 +95,8 @@ def test_reordering_the_items_reorders_the_choice_and_padding_never_counts(cls, 
     np.testing.assert_allclose(ask(one | {"offers": padded}), ask(one), rtol=1e-4)
     assert agent.predict([one, many, none]).tolist() == [agent.act(one), agent.act(many), 0]
     assert np.isfinite(agent.value(none))
+    drawn = {agent.act(many, deterministic=False) for _ in range(100)}
+    assert drawn <= set(range(40)) and max(drawn) > 6
     # An item sees the others, and the rest of the observation.
     gaps = [np.diff(np.log(each[:2]) if cls is kerasrl.A2C else each[:2]) for each in map(ask, changes_of(one))]
     assert not any(np.allclose(*pair, rtol=1e-4) for pair in itertools.combinations(gaps, 2))

@@ -112,7 +112,7 @@ def test_collapsed_entropy(printed):
 
 
 def test_values_beyond_any_return(printed):
-    agent = small(kerasrl.DQN, keras.optimizers.SGD(1e-6), gamma=0.5, normalize_rewards=False)
+    agent = small(kerasrl.DQN, keras.optimizers.SGD(1e-6), gamma=0.5, normalize_rewards=False, dueling=False)
     fit(agent, Sign, 32)
     agent.set_weights([w + 50 if w.shape == (2,) else w for w in agent.get_weights()])
     only(printed(agent, Sign, 64, 1), "beyond any return", "between 0 and ")

@@ -15,7 +15,7 @@ on_jax = pytest.mark.skipif(keras.backend.backend() != "jax", reason="needs the 
 
 
 def trained(**spaces_given):
-    agent = small(kerasrl.DQN, keras.optimizers.SGD(0.01))
+    agent = small(kerasrl.DQN, keras.optimizers.SGD(0.01), dueling=False)
     fit(agent, random_for(kerasrl.DQN, **spaces_given), num_envs=2)
     assert agent.updates
     return np.concatenate([weight.ravel() for weight in agent.get_weights()])

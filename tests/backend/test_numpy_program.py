@@ -36,6 +36,7 @@ def everything(x):
     results += [tf.math.squared_difference(x, positive), tf.reshape(x, (-1, 2, 2)), tf.concat([x, x - 1], 1)]
     results += [
         tf.math.is_nan(x),
+        tf.range(tf.shape(x)[0]),
         tf.nn.bias_add(x @ tf.ones((4, 2)), [1.0, 2.0]),
         tf.expand_dims(tf.cast(flag, "int32"), 1),
     ]

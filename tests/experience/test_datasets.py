@@ -114,7 +114,7 @@ def test_a_split_keeps_episodes_whole():
 def test_d4rls_layout_leads_from_row_to_row():
     arrays = {"observations": np.arange(5.0)[:, None], "actions": np.linspace(-1, 1, 5)[:, None], "rewards": np.ones(5)}
     logs = Dataset(arrays | {"terminals": [0, 0, 0, 0, 1], "timeouts": [0, 1, 0, 0, 0], "infos/qpos": np.ones(5)})
-    agent = kerasrl.TD3(hidden_units=(2,))
+    agent = kerasrl.TD3(hidden_units=(2,), n_step=1)
     agent.replay.extend(logs)
     steps = agent.replay.get(np.arange(4))
     assert steps["observation"][:, 0].tolist() == [0, 2, 3, 4] and steps["next_observation"][:3, 0].tolist() == [

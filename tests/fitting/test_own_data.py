@@ -43,7 +43,7 @@ def test_a_users_loop_counts_as_fit_does(cls):
 
 
 def test_streams_keep_their_episodes_apart():
-    agent = recording(kerasrl.A2C, gamma=0.5, rollout_steps=4, **spaces_of(Counter))
+    agent = recording(kerasrl.A2C, gamma=0.5, gae_lambda=1.0, rollout_steps=4, **spaces_of(Counter))
     play(agent, [Counter(), Counter()], 4)
     assert agent.seen[0]["return"] == pytest.approx([2 + agent.value([0, 2]) / 4, 2 + agent.value([0, 2]) / 2] * 2)
     agent = recording(kerasrl.DQN, gamma=0.5, n_step=2, warmup_steps=99, **spaces_of(Counter))

@@ -67,7 +67,9 @@ def test_a_positive_second_output_is_sacs_deviation_except_in_older_files(end, s
     x = keras.Input((3,))
     mean = layers.Dense(1, kernel_initializer="zeros")(x)
     spread = layers.Dense(1, end, kernel_initializer="zeros", bias_initializer=keras.initializers.Constant(-3))(x)
-    agent = kerasrl.SAC(actor=keras.Model(x, [mean, spread]), observation_space=VECTOR, action_space=BOX)
+    agent = kerasrl.SAC(
+        actor=keras.Model(x, [mean, spread]), hidden_units=(4,), observation_space=VECTOR, action_space=BOX
+    )
     for reader, expected in ((agent, stddev), (as_format_2(agent), np.exp(stddev))):
         drawn = reader.policy(ops.zeros((1, 3))).sample(ops.ones((1, 1)))
         np.testing.assert_allclose(drawn, [[np.tanh(expected)]], rtol=1e-3)

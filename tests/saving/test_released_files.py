@@ -81,11 +81,13 @@ DEFAULT_SIZES = {
 
 
 @pytest.mark.parametrize("cls", AGENTS)
-def test_default_networks_keep_the_size_that_saved_files_rely_on(cls):
+def test_default_networks_take_the_size_that_released_files_rely_on(cls):
     actions = spaces.Discrete(2) if cls is kerasrl.DQN else spaces.Box(-1, 1, (2,))
     observations = [spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (36, 36, 3), np.uint8)]
     agents = [cls(observation_space=space, action_space=actions) for space in observations]
-    assert [sum(np.prod(v.shape) for v in agent.trainable_variables) for agent in agents] == DEFAULT_SIZES[cls]
+    for agent, size in zip(agents, DEFAULT_SIZES[cls]):
+        with agent._with_saved_settings({"format_version": 2}, training_state=False):
+            assert sum(np.prod(v.shape) for v in agent.trainable_variables) == size
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def test_load_weights_before_any_fit_or_compile(tmp_path):
     fit(agent, Random)
     agent.epsilon = 0.3
     agent.save_weights(tmp_path / "agent.weights.h5")
-    whole, bare = kerasrl.DQN(hidden_units=(16,)), small(kerasrl.DQN)
+    whole, bare = kerasrl.DQN(hidden_units=(16,)), small(kerasrl.DQN, "adam")
     whole.load_weights(tmp_path / "agent.weights.h5")
     assert (whole.steps, len(whole.replay), whole.epsilon, int(whole.optimizer.iterations)) == (64, 64, 0.3, 12)
     with pytest.raises(ValueError, match=r"RMSprop.*Adam.*training_state=False"):
