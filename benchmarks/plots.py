@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -41,43 +40,6 @@ def speed() -> None:
         print(f"| `{name}` |", " | ".join(cells), "|")
 
 
-def read_rows(name: str) -> list[dict]:
-    return [json.loads(line) for line in (HERE / "results" / name).read_text().splitlines()]
-
-
-def rounded(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def scores() -> None:
-    suites = tomllib.loads((HERE / "scores.toml").read_text())
-    # A later run of a seed replaces an earlier one.
-    runs: dict[tuple[str, str, str], dict[int, dict]] = {}
-    for row in read_rows("scores.jsonl"):
-        runs.setdefault((row["suite"], row["task"], row["backend"]), {})[row["seed"]] = row
-    for row in read_rows("peers.jsonl"):
-        runs.setdefault(("minutes", row["task"], row["library"]), {})[row["seed"]] = row
-    for names, seeds in sorted(runs.items()):
-        cells = list(names)
-        for key in ("steps", "seconds", "last", "best"):
-            if found := [seeds[seed][key] for seed in sorted(seeds) if key in seeds[seed]]:
-                cells.append(f"{key} {np.mean(found):,.2f} ({', '.join(map(rounded, found))})")
-        print("|", " | ".join(cells), "|")
-    shown = [(suite, name) for suite in ("published", "memory") for name in suites[suite]]
-    figure, panels = pyplot.subplots(-(-len(shown) // 4), 4, figsize=(12, 7), layout="constrained")
-    for (suite, name), panel in zip(shown, panels.ravel()):
-        for row in runs.get((suite, name, "tensorflow"), {}).values():
-            panel.plot(*np.transpose(row["curve"]), marker=".")
-        if "published" in suites[suite][name]:
-            panel.axhline(suites[suite][name]["published"], color="black", linestyle="--", linewidth=1)
-        panel.set_title(name, fontsize=11)
-        panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-        panel.grid(alpha=0.3)
-    figure.supxlabel("steps")
-    figure.supylabel("validation return")
-    figure.savefig(IMAGES / "scores.png", dpi=80)
-
-
 def car_racing(folder: Path) -> None:
     """Two frames of the video that examples/car_racing_ppo.py leaves, beside its log."""
     import imageio.v3 as imageio
@@ -101,4 +63,3 @@ if __name__ == "__main__":
         car_racing(logdir)
     else:
         speed()
-        scores()

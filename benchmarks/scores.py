@@ -3,14 +3,12 @@
     python benchmarks/scores.py defaults
     python benchmarks/scores.py defaults --compiled    # CartPole and Pendulum, trained as TensorEnvs
     python benchmarks/scores.py published --only ppo-hopper --seeds 0
-    python benchmarks/scores.py minutes                # on one core; peers.py runs the peers
 
-The same command resumes. Results are added to a JSON-lines file, which `plots.py` reads.
+The same command resumes. Results are added to a JSON-lines file.
 """
 
 import argparse
 import json
-import os
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,7 +29,7 @@ TWINS = {"CartPole-v1": "twins:CartPole", "Pendulum-v1": "twins:Pendulum"}
 
 
 def run(task: dict[str, Any], seeds: list[int], out: Path, compiled: bool) -> Iterator[dict[str, Any]]:
-    settings = {key: value for key, value in task.items() if key not in ("target", "published", "peer")}
+    settings = {key: value for key, value in task.items() if key not in ("target", "published")}
     env = TWINS[task["env"]] if compiled else task["env"]
     if env.startswith(("twins:", "tasks:")):
         env = str(HERE / env.replace(":", ".py:"))
@@ -41,8 +39,7 @@ def run(task: dict[str, Any], seeds: list[int], out: Path, compiled: bool) -> It
         experiment.run.steps -= experiment.run.steps % experiment.run.make_agent(0).rollout_steps
     for result in train(experiment):
         folder = SeedFolder(out / f"seed-{result['seed']}")
-        curve = [[int(row["steps"]), round(row["val_episode_return"], 1)] for row in folder.read_log()]
-        found = {**result, "curve": curve}
+        found = dict(result)
         if compiled:
             # Over more episodes, since the two draw different starts.
             agent = kerasrl.load_agent(folder.best)
@@ -56,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=suites)
     parser.add_argument("--only", nargs="+", metavar="TASK")
-    parser.add_argument("--seeds", nargs="+", type=int, help="by default 0 to 4 for defaults, and else 0 to 2")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--compiled", action="store_true", help="trains on twins, and scores on Gymnasium's own")
     parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
     parser.add_argument("--output", type=Path, default=HERE / "results" / "scores.jsonl")
@@ -69,12 +66,8 @@ def main() -> None:
         task, scores = suites[args.suite][name], []
         if args.compiled and (task["env"] not in TWINS or task.get("workers")):
             continue
-        if "minutes" in task:
-            # The processes that train inherit it.
-            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        seeds = args.seeds or list(range(task.get("seeds", 5 if args.suite == "defaults" else 3)))
         out = args.runs / suite / f"{name}-{backend}"
-        for result in run(task, seeds, out, args.compiled):
+        for result in run(task, args.seeds, out, args.compiled):
             scores.append(result["best" if "stop_at" in task else "last"])
             row = {key: round(value, 2) if isinstance(value, float) else value for key, value in result.items()}
             with args.output.open("a") as file:

@@ -22,11 +22,6 @@ def breakout() -> gymnasium.Env:
     return gymnasium.make("MinAtar/Breakout-v1")
 
 
-def door_key() -> gymnasium.Env:
-    env = gymnasium.make("minigrid:MiniGrid-DoorKey-5x5-v0")
-    return gymnasium.wrappers.FilterObservation(env, ["image", "direction"])
-
-
 def repeat_previous() -> gymnasium.Env:
     from popgym.envs import RepeatPreviousEasy
 

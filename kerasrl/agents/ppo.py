@@ -29,7 +29,8 @@ class PPO(OnPolicyAgent):
 
     Args:
         batch_size: The most steps in a minibatch. A rollout is split evenly.
-        update_epochs: Passes over each rollout. More gets more from each step, and takes longer.
+        update_epochs: Passes over each rollout. More gets more from each step, and takes longer. None is 5, and 10
+            with `limits`, where `gae_lambda` is 0.8 and `entropy_weight` 0 by default.
         clip_range: How far an action's probability ratio may move from 1. A number or a schedule.
         target_kl: Ends a rollout's updates once the policy has moved by 1.5 times this KL divergence.
         **kwargs: See `OnPolicyAgent`.
@@ -45,14 +46,18 @@ class PPO(OnPolicyAgent):
         self,
         *,
         batch_size: int = 256,
-        update_epochs: int = 5,
+        update_epochs: int | None = None,
         clip_range: Schedule = 0.2,
         target_kl: float | None = None,
         **kwargs: Any,
     ) -> None:
         defaults = {"rollout_steps": 2048, "gamma": 0.992, "gae_lambda": 0.85, "entropy_weight": 0.003}
+        if kwargs.get("limits"):
+            # A policy must follow its prices closely, and explore little, to stay near a limit.
+            defaults |= {"gae_lambda": 0.8, "entropy_weight": 0.0}
         super().__init__(**{**defaults, **kwargs})
-        self.batch_size, self.update_epochs = batch_size, update_epochs
+        self.batch_size = batch_size
+        self.update_epochs = (10 if self.limits else 5) if update_epochs is None else update_epochs
         self.clip_range, self.target_kl = clip_range, target_kl
 
     def compute_losses(self, data: Batch) -> tuple[Tensor, Logs]:
