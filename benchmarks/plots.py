@@ -1,4 +1,4 @@
-"""Draws the docs' plots from the files in `results/`, and prints the rows of their tables."""
+"""Draws the docs' plots from the files in `results/`."""
 
 import argparse
 import json

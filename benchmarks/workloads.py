@@ -85,9 +85,9 @@ def make_kerasrl(work: Workload) -> Runner:
         options |= {"batch_size": work.batch_size, "update_epochs": 4}
     elif work.algorithm != "A2C":
         options |= {"batch_size": work.batch_size, "updates_per_step": work.updates_per_step}
-        options |= {"warmup_steps": 96, "n_step": 1}
+        options |= {"warmup_steps": 96, "n_step": 1, "activation": "relu"}
     if work.algorithm == "DQN":
-        options |= {"double": False, "epsilon": 0.05, "target_update_period": 250}
+        options |= {"double": False, "dueling": False, "epsilon": 0.05, "target_update_period": 250}
     agent = getattr(kerasrl, work.algorithm)(**options)
     agent.compile()
     make_one = importlib.import_module("twins").CartPole if work.compiled else work.make_env
