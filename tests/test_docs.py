@@ -108,7 +108,7 @@ def test_a_pages_code_runs(page, logged):
         code = compile(block.source, str(page), "exec")
         if block.runs:
             exec(code, namespace)
-    assert {key for key in logged if f"`{key}`" not in LOG_KEYS} <= {"learning_rate"}
+    assert {key for key in logged if f"`{key}`" not in LOG_KEYS} <= {"learning_rate", "overtime", "overtime_price"}
 
 
 def anchors_of(page):

@@ -93,7 +93,7 @@ class DQN(OffPolicyAgent):
         conservative_weight: float | None = None,
         **kwargs: Any,
     ) -> None:
-        defaults = {"rollout_steps": 128, "updates_per_step": 0.125}
+        defaults = {"rollout_steps": 64, "updates_per_step": 0.125}
         defaults["batch_size"] = 256 if kwargs.get("recurrent_units") else 128
         super().__init__(**{**defaults, "target_update_period": 100, "target_update_rate": 1.0, **kwargs})
         self.accept_network("network", network)

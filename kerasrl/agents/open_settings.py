@@ -22,7 +22,7 @@ _BEFORE_FORMAT_3: dict[str, Mapping[str, object]] = {
     "PPO": {"gamma": 0.99, "gae_lambda": 0.95, "entropy_weight": 0.0, "update_epochs": 10},
     "A2C": {"rollout_steps": 40, "gae_lambda": 1.0},
     "IMPALA": {},
-    "DQN": {**_WIDE, "dueling": False, "batch_size": 64, "updates_per_step": 0.25, "rollout_steps": 64},
+    "DQN": {**_WIDE, "dueling": False, "batch_size": 64, "updates_per_step": 0.25},
     "SAC": {**_WIDE, **_CONTINUOUS},
     "DDPG": {**_WIDE, **_CONTINUOUS, "noise": GaussianNoise(0.1)},
 }

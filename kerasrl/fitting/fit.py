@@ -178,6 +178,8 @@ def _open_offline(member: Member, options: FitOptions, stack: contextlib.ExitSta
             "`fit(None)` learns from an off-policy agent's replay, and there is nothing in one. Pass an "
             "environment or a `Dataset`, or fill the replay with `agent.replay.extend(...)`."
         )
+    if dataset is None and memory.replay.hindsight:
+        memory.replay.hindsight.reward.require_env()
     with parts.learner.compiler.lock:
         if dataset is not None:
             steps = read_logged(parts.spec, parts.masking, dataset)

@@ -11,6 +11,7 @@ from keras import ops
 from kerasrl import backend
 from kerasrl._types import Nest, Tensor
 from kerasrl.backend.private_layers import replace_layers
+from kerasrl.networks.encoders import wants_convolution
 from kerasrl.spaces.observations import Leaf, ObservationLayout
 from kerasrl.spaces.tables import Columns
 
@@ -92,7 +93,8 @@ class ObservationCoder(keras.Layer):
         coded = [_code(*row) for row in zip(values, self.observations.leaves, self.codings)]
         for index, moments in zip(self.normalized_leaves, self.moments):
             leaf, value = self.observations.leaves[index], ops.cast(values[index], "float32")
-            if leaf.is_image and self.normalize == "codes":
+            # Dense layers learn far better from centred inputs.
+            if leaf.is_image and self.normalize == "codes" and wants_convolution(leaf):
                 coded[index] = value * moments.pixel_gain(pixel_scale(leaf))
             else:
                 coded[index] = moments.standardize(value)

@@ -155,7 +155,7 @@ def test_freezing_and_thawing_need_no_compile(cls):
         first.trainable = True
 
     train(agent, 64, epochs=2, callbacks=[LambdaCallback(on_epoch_end=thaw)])
-    assert seen == [[False, False, True, True], [True] * 4]
+    assert seen == [[False, False] + [True] * (len(before) - 2), [True] * len(before)]
 
 
 @pytest.mark.parametrize("cls", [kerasrl.SAC, kerasrl.PPO])

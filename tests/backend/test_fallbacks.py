@@ -15,6 +15,7 @@ on_jax = pytest.mark.skipif(keras.backend.backend() != "jax", reason="needs the 
 
 
 def trained(**spaces_given):
+    # With two heads, the public call rounds the last bit of a gradient in another way.
     agent = small(kerasrl.DQN, keras.optimizers.SGD(0.01), dueling=False)
     fit(agent, random_for(kerasrl.DQN, **spaces_given), num_envs=2)
     assert agent.updates
