@@ -49,7 +49,7 @@ def main():
     args = parser.parse_args()
 
     # Today's split does not change tomorrow's market. Raise gamma if yours does.
-    agent = kerasrl.PPO(gamma=0.0, update_epochs=4, normalize_observations=True, normalize_rewards=True, seed=args.seed)
+    agent = kerasrl.PPO(gamma=0.0, update_epochs=4, seed=args.seed)
     agent.compile()
     agent.fit(AdSpend(), args.steps, num_envs=256, info_keys=["gap_closed"])
     result = agent.evaluate(AdSpend(), 1000, info_keys=["gap_closed"], verbose=0)

@@ -78,7 +78,8 @@ def main():
         gamma=0.0,  # Today's split does not change tomorrow's market. Raise this if yours does.
         noise=kerasrl.GaussianNoise(0.15),
         warmup_steps=min(5000, args.steps // 4),
-        batch_size=128,
+        updates_per_step=1.0,
+        rollout_steps=8,
         normalize_observations=True,
         normalize_rewards=True,
     )

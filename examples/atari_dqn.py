@@ -39,10 +39,10 @@ def main():
         replay=kerasrl.ReplayBuffer(args.capacity),
         epsilon=keras.optimizers.schedules.PolynomialDecay(1.0, 250_000, 0.01),
         batch_size=32,
+        updates_per_step=0.25,
         rollout_steps=32,
         warmup_steps=min(20_000, args.steps // 2),
         target_update_period=1000,
-        dueling=True,
         seed=0,
     )
     agent.compile(keras.optimizers.Adam(1e-4, epsilon=1.5e-4))

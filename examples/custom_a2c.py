@@ -30,7 +30,7 @@ def main() -> None:
     actor = keras.Model(observation, layers.Dense(2, activation="softmax")(body(observation)), name="actor")
     critic = keras.Model(observation, layers.Dense(1)(body(observation)), name="critic")
 
-    agent = kerasrl.A2C(actor=actor, critic=critic, gae_lambda=0.0, entropy_weight=1e-4, gamma=0.98)
+    agent = kerasrl.A2C(actor=actor, critic=critic, rollout_steps=40, gae_lambda=0.0, entropy_weight=1e-4, gamma=0.98)
     agent.compile(actor_optimizer=keras.optimizers.Adam(5e-4), critic_optimizer=keras.optimizers.Adam(2e-3))
     best = keras.callbacks.EarlyStopping("val_episode_return", patience=10, restore_best_weights=True)
     agent.fit("CartPole-v1", args.steps, validation_env="CartPole-v1", callbacks=[best])

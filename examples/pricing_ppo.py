@@ -66,7 +66,7 @@ def gap_closed(agent: kerasrl.Agent) -> float:
 
 
 def train(steps: int, seed: int, verbose: int | str = "auto") -> kerasrl.PPO:
-    agent = kerasrl.PPO(normalize_observations=True, update_epochs=4, entropy_weight=0.01, seed=seed)
+    agent = kerasrl.PPO(update_epochs=4, entropy_weight=0.01, seed=seed)
     agent.compile()
     agent.fit(Shop, steps, num_envs=32, verbose=verbose)
     return agent

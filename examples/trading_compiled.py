@@ -63,7 +63,7 @@ def main():
     bars = generate_bars()
     train, validation, test = np.split(bars, [int(0.7 * len(bars)), int(0.85 * len(bars))])
 
-    agent = kerasrl.DQN(gamma=0.95, dueling=True, hidden_units=(64, 64), normalize_observations=True, seed=args.seed)
+    agent = kerasrl.DQN(gamma=0.95, hidden_units=(64, 64), seed=args.seed)
     agent.compile(keras.optimizers.Adam(5e-4))
     agent.fit(
         CompiledTrading(train, length=200),

@@ -196,7 +196,7 @@ def main():
     # In order of date: learn, choose the best weights, and score.
     train, validation, test = np.split(bars, [int(0.7 * len(bars)), int(0.85 * len(bars))])
 
-    agent = kerasrl.DQN(gamma=0.95, dueling=True, hidden_units=(64, 64), normalize_observations=True, seed=args.seed)
+    agent = kerasrl.DQN(gamma=0.95, hidden_units=(64, 64), seed=args.seed)
     agent.compile(keras.optimizers.Adam(5e-4))
     agent.fit(
         lambda: Trading(train, length=200),

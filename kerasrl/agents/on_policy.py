@@ -53,7 +53,7 @@ class OnPolicyAgent(Agent):
             the index of an item, and one network scores them all. `actor` gives a logit for each.
         limits: Such as `{"cost": 25}`, which keeps the mean of an episode's sum of `info["cost"]` at or under 25. The
             agent learns a price for each cost, and `data["reward"]` and `value` are net of those.
-        gae_lambda: 0 is one-step TD, and 1 is the whole return.
+        gae_lambda: 0 is one-step TD, and 1 is the whole return. A number or a schedule.
         entropy_weight: The bonus for an undecided policy. A number or a schedule.
         critic_weight: The critic's share of the loss.
 
@@ -71,7 +71,7 @@ class OnPolicyAgent(Agent):
     central_critic = Setting(_checks.flag, fixed=True)
     choose_from = Setting(_checks.optional(check_choose_from), fixed=True)
     limits = _Limits(_checks.optional(check_limits))
-    gae_lambda = Setting(_checks.fraction)
+    gae_lambda = Scheduled(_checks.fraction)
     entropy_weight = Scheduled(_checks.non_negative)
     critic_weight = Setting(_checks.non_negative)
 
@@ -87,7 +87,7 @@ class OnPolicyAgent(Agent):
         central_critic: bool = False,
         choose_from: str | int | None = None,
         limits: Mapping[str, float] | None = None,
-        gae_lambda: float = 0.95,
+        gae_lambda: Schedule = 0.95,
         entropy_weight: Schedule = 0.0,
         critic_weight: float = 0.5,
         **kwargs: Any,

@@ -58,7 +58,9 @@ class OpenSettings(Saveable):
         values = {
             name: value
             for name, value in values.items()
-            if (training_state or name in _SHAPING) and self._is_open(name) and value != getattr(self, name)
+            if (training_state or name in _SHAPING)
+            and self._is_open(name)
+            and value != vars(self).get(name, getattr(self, name))
         }
         with self._undone_on_failure() if values else contextlib.nullcontext():
             record, shaping = self._assignments, values.keys() & _SHAPING

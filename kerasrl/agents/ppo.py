@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 from keras import ops
+from keras.optimizers.schedules import PolynomialDecay
 
 from kerasrl import _checks
 from kerasrl._schedules import Schedule, falling
@@ -51,7 +52,9 @@ class PPO(OnPolicyAgent):
         target_kl: float | None = None,
         **kwargs: Any,
     ) -> None:
-        defaults = {"rollout_steps": 2048, "gamma": 0.992, "gae_lambda": 0.85, "entropy_weight": 0.003}
+        # Advantages lean on the returns while the critic is young, and later on the critic, which is less noisy.
+        traces = PolynomialDecay(0.95, 200_000, 0.85)
+        defaults = {"rollout_steps": 2048, "gamma": 0.992, "gae_lambda": traces, "entropy_weight": 0.003}
         if kwargs.get("limits"):
             # A policy must follow its prices closely, and explore little, to stay near a limit.
             defaults |= {"gae_lambda": 0.8, "entropy_weight": 0.0}
