@@ -185,7 +185,7 @@ class Building(OpenSettings):
         with noting_additions(self) as remove:
             self.build_networks()
             self.encoder = self._factory.encoder
-        vars(self)["_before_networks"] = remove, targets
+        self.__dict__["_before_networks"] = remove, targets
 
     def _build_networks_anew(self) -> None:
         """The parts stay, since a `fit` may hold them."""

@@ -64,7 +64,7 @@ class OpenSettings(Saveable):
         }
         with self._undone_on_failure() if values else contextlib.nullcontext():
             record, shaping = self._assignments, values.keys() & _SHAPING
-            vars(self).update(values)
+            self.__dict__.update(values)
             # So that the next file holds them.
             record.before_build, record.names = record.before_build | shaping, record.names | (values.keys() - shaping)
             if shaping and self.built and self._factory.has_coded_inputs:

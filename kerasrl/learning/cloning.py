@@ -217,7 +217,7 @@ class CloningRegularizer:
         assert cloning is not None
         share = ops.minimum(ops.cast(given.done + earlier, "float32") / max(total, 1), 1.0)
         for index, value in zip(self._progress.held, before):
-            cloning.variables[index].assign(ops.where(share < _HELD_SHARE, value, cloning.variables[index]))
+            cloning.variables[index].assign(ops.where(share < _HELD_SHARE, value, cloning.variables[index].value))
         cloning.optimizer.learning_rate.assign(cloning.plan.learning_rate * (1 - share))
         cloning.update(given.batches, earlier, ops.minimum(updates, total - given.done - earlier))
 

@@ -77,7 +77,7 @@ class Prices(keras.Layer):
 
     def present(self) -> Tensor:
         """In units of reward, for each unit of cost."""
-        reward_size = ops.where(self.reward_size > 0, self.reward_size, 1.0)
+        reward_size = ops.where(self.reward_size > 0, self.reward_size.value, 1.0)
         return _SMALL_SHARE * (ops.exp(self.level) - 1) * _ratio(reward_size, self.cost_size)
 
     def charge(self, steps: Trajectory, limits: Mapping[str, float], updates: int) -> Trajectory:
@@ -148,7 +148,7 @@ class Prices(keras.Layer):
     def _follow(self, sums: Tensor, ends: Tensor, limits: Tensor) -> None:
         """Changes nothing unless an episode has ended."""
         rounds = ops.minimum(self.waited, 1.0) * ops.max(ends)
-        self.waited.assign(ops.where(rounds > 0, 0.0, self.waited))
+        self.waited.assign(ops.where(rounds > 0, 0.0, self.waited.value))
         self.rounds.assign(self.rounds + rounds)
         cost = _mean(sums, ends)
         for variable, value, memory in (
@@ -174,6 +174,7 @@ def _mean(values: Tensor, weight: Tensor) -> Tensor:
 
 def _ratio(above: Tensor, below: Tensor) -> Tensor:
     """0 where `below` is, in ops that every export has."""
+    below = ops.convert_to_tensor(below)
     return above * ops.sign(below) / ops.where(below > 0, below, 1.0)
 
 
