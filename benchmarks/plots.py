@@ -1,11 +1,10 @@
 """Draws the docs' plots from the files in `results/`."""
 
-import argparse
 import json
 from pathlib import Path
 
 import numpy as np
-from matplotlib import pyplot, ticker
+from matplotlib import pyplot
 
 HERE = Path(__file__).parent
 IMAGES = HERE.parent / "docs" / "images"
@@ -40,26 +39,5 @@ def speed() -> None:
         print(f"| `{name}` |", " | ".join(cells), "|")
 
 
-def car_racing(folder: Path) -> None:
-    """Two frames of the video that examples/car_racing_ppo.py leaves, beside its log."""
-    import imageio.v3 as imageio
-
-    figure, panels = pyplot.subplots(1, 3, figsize=(11, 2.7), layout="constrained")
-    for panel, index in zip(panels, (250, 600)):
-        panel.imshow(imageio.imread(next(folder.rglob("*.mp4")), index=index))
-        panel.set_axis_off()
-    log = np.genfromtxt(folder / "log.csv", delimiter=",", names=True)
-    panels[2].plot(log["steps"], log["episode_return"], color=COLOURS["kerasrl"], marker=".")
-    panels[2].set(xlabel="steps", ylabel="training return")
-    panels[2].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    panels[2].grid(alpha=0.3)
-    figure.savefig(IMAGES / "car_racing.png", dpi=80)
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--car-racing", type=Path, metavar="LOGDIR", help="draws the README's picture instead")
-    if logdir := parser.parse_args().car_racing:
-        car_racing(logdir)
-    else:
-        speed()
+    speed()

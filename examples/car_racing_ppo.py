@@ -101,6 +101,7 @@ def make_agent(seed):
     return kerasrl.PPO(
         encoder=encoder,
         gamma=0.97,
+        gae_lambda=0.95,
         rollout_steps=1024,
         batch_size=128,
         update_epochs=4,
