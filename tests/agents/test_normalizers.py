@@ -71,11 +71,21 @@ def test_what_is_the_users_keeps_its_units(cls, options, expected):
 
 @pytest.mark.parametrize(("level", "lit", "expected"), [(2, 0.5, 1), (6, 0.02, 1), (128, 0.02, 128 / 255), (0, 1, 0)])
 def test_small_codes_are_scaled_up_and_pictures_are_not(level, lit, expected):
-    agent = kerasrl.DQN(hidden_units=(4,), **spaces_for(kerasrl.DQN, GRID))
-    seen = np.uint8(level * (np.random.default_rng(0).random((100, 4, 4)) < lit))
+    agent, seen = having_seen(level, lit, side=5)
+    np.testing.assert_allclose(agent.encode(seen), expected * (seen > 0), rtol=1e-5)
+
+
+def test_a_grid_too_small_for_a_cnn_is_standardised():
+    agent, seen = having_seen(2, 0.5, side=4)
+    np.testing.assert_allclose(agent.encode(seen), (seen - seen.mean()) / seen.std(), rtol=1e-5)
+
+
+def having_seen(level, lit, side):
+    agent = kerasrl.DQN(hidden_units=(4,), **spaces_for(kerasrl.DQN, spaces.Box(0, 255, (side, side), np.uint8)))
+    seen = np.uint8(level * (np.random.default_rng(0).random((100, side, side)) < lit))
     steps = {"action": np.zeros(100, int), "reward": np.ones(100), "terminated": np.ones(100, bool)}
     agent.replay.extend(steps | {"observation": seen, "next_observation": seen})
-    np.testing.assert_allclose(agent.encode(seen), expected * (seen > 0), rtol=1e-5)
+    return agent, seen
 
 
 @pytest.mark.parametrize("built", [False, True])

@@ -106,7 +106,8 @@ def test_all_standardises_images_by_their_true_range(cls, make, tmp_path):
 
 def test_true_leaves_images_alone_and_so_does_all_where_the_network_scales_them():
     both = {"observation_space": Codes.observation_space, "action_space": Random().action_space}
-    np.testing.assert_allclose(kerasrl.A2C(normalize_observations=True, **both).encode(Codes.grid), Codes.grid / 255)
+    picture, larger = np.tile(Codes.grid, (3, 3)), {"observation_space": spaces.Box(0, 255, (6, 6), np.uint8)}
+    np.testing.assert_allclose(kerasrl.A2C(normalize_observations=True, **both | larger).encode(picture), picture / 255)
     encoder = keras.Sequential([keras.Input((2, 2)), keras.layers.Rescaling(1 / 255), keras.layers.Flatten()])
     agent = kerasrl.A2C(normalize_observations="all", encoder=encoder, **both)
     np.testing.assert_array_equal(agent.encode(Codes.grid), Codes.grid)
