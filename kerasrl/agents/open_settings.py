@@ -48,7 +48,8 @@ class OpenSettings(Saveable):
         raise NotImplementedError
 
     def _shaping(self) -> dict[str, object]:
-        values = {name: getattr(self, name) for name in _SHAPING if name in self._earlier_defaults()}
+        earlier = self._earlier_defaults()
+        values = {name: getattr(self, name) for name in _SHAPING if name in earlier}
         return {name: value for name, value in values.items() if isinstance(value, str | bool | tuple | None)}
 
     @contextlib.contextmanager
@@ -62,15 +63,17 @@ class OpenSettings(Saveable):
             and self._is_open(name)
             and value != vars(self).get(name, getattr(self, name))
         }
-        with self._undone_on_failure() if values else contextlib.nullcontext():
+        if not values:
+            yield
+            return
+        with self._undone_on_failure():
             record, shaping = self._assignments, values.keys() & _SHAPING
             self.__dict__.update(values)
             # So that the next file holds them.
             record.before_build, record.names = record.before_build | shaping, record.names | (values.keys() - shaping)
             if shaping and self.built and self._factory.has_coded_inputs:
                 self._build_networks_anew()
-            if values:
-                self._compiler.forget()
+            self._compiler.forget()
             yield
 
     @contextlib.contextmanager
@@ -82,9 +85,11 @@ class OpenSettings(Saveable):
             with contextlib.suppress(TypeError, ValueError, KeyError):
                 configs = {name: header["compile"][name] for name in header["optimizers"]}
                 theirs = keras.saving.deserialize_keras_object(configs)
-        with self._undone_on_failure() if theirs else contextlib.nullcontext():
-            if theirs:
-                self.compile(**theirs)
+        if not theirs:
+            yield
+            return
+        with self._undone_on_failure():
+            self.compile(**theirs)
             yield
 
     @contextlib.contextmanager

@@ -54,6 +54,8 @@ class PPO(OnPolicyAgent):
     ) -> None:
         # Advantages lean on the returns while the critic is young, and later on the critic, which is less noisy.
         traces = PolynomialDecay(0.95, 200_000, 0.85)
+        # At a discount of 0.99 a lander hovers for long, and at 0.995 a hopper learns to stand still. It keeps tanh:
+        # with relu, a policy that has seen no reward yet may settle before it finds one.
         defaults = {"rollout_steps": 2048, "gamma": 0.992, "gae_lambda": traces, "entropy_weight": 0.003}
         if kwargs.get("limits"):
             # A policy must follow its prices closely, and explore little, to stay near a limit.

@@ -60,6 +60,7 @@ class SAC(ContinuousAgent):
 
     @takes_every_setting
     def __init__(self, *, entropy_weight: Schedule | str = "auto", **kwargs: Any) -> None:
+        # It keeps the discount of 0.99. At 0.985 a cheetah gains a few percent, and a hopper learns to stand still.
         super().__init__(**{"activation": "silu", "rollout_steps": 128, "target_update_rate": 0.02, **kwargs})
         self.entropy_weight = entropy_weight
 
